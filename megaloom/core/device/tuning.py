@@ -23,4 +23,4 @@ def tune_process(device: torch.device, deterministic: bool = False) -> None:
 def limit_cached_kernels() -> None:
     """oneDNN keeps a CPU kernel for each of the last 1,024 shapes. With experts' ever new ones, that is gigabytes."""
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "64")
+        os.environ.setdefault(cache, "128")  # Enough for the linear layers and attention over 4,096 tokens.

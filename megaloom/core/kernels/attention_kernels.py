@@ -36,14 +36,12 @@ def uses_transformer_engine(query: Tensor, bias: Tensor | None) -> bool:
 
 
 def whole_rows(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring) -> Tensor:
-    query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
-    groups = query.shape[1] // key.shape[1]
-    on_cpu = tracing.on_cpu(query)
-    by_matmul = on_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= CPU_MATMUL_MAX_LENGTH
+    groups, on_cpu = query.shape[2] // key.shape[2], tracing.on_cpu(query)
+    by_matmul = on_cpu and query.dtype == torch.bfloat16 and key.shape[1] <= CPU_MATMUL_MAX_LENGTH
     is_plain = scoring.causal and bias is None and scoring.window is None and not scoring.dropout
     if query.is_cpu and query.dtype == torch.bfloat16 and is_plain and not by_matmul:
-        scale = scoring.scale or query.shape[-1] ** -0.5
-        return cpu_attention.attend(query, key, value, scale).transpose(1, 2)
+        return cpu_attention.attend(query, key, value, scoring.scale or query.shape[-1] ** -0.5)
+    query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
     if scoring.causal and (by_matmul or bias is not None or scoring.window is not None):
         hiding = _hiding(query.shape[2], scoring.window, query)
         bias = hiding if bias is None else bias + hiding
