@@ -1,6 +1,6 @@
 """What a steady step of the real loop asks of the driver: waits, copies, launches, and the order of streams."""
 
-import re
+import functools
 from collections import Counter
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -123,16 +123,20 @@ def test_experts_wait_once_a_layer_under_ep_or_without_a_grouped_kernel(ep, prec
 class Counts(NamedTuple):
     step_launches: float
     block_launches: float
-    block_kib: float
-    """Of the tensors that are given to its kernels, but for GEMMs and attention."""
+    block_streams: float
+    """The bytes of the tensors that are given to its Triton kernels, over those of the residual stream."""
+
+
+# Llama 3 8B's proportions, with enough tokens that activations outweigh weights.
+PROPORTIONS = {"model": {"hidden_size": 64, "num_kv_heads": 1, "ffn_size": 224}, "data": {"seq_length": 128}}
 
 
 # Of torch's, Triton's and cuBLAS's kernels, under the release of torch that `make test-cuda` installs.
 BUDGETS = {
-    "dense": ("bf16", {}, Counts(339, 31, 222)),
-    "sparse": ("bf16", SPARSE, Counts(616, 98.5, 356)),
-    "fp8": ("fp8", {}, Counts(411, 49, 356)),
-    "sparse-block-fp8": ("fp8", {**SPARSE, "train": {"fp8_scaling": "block"}}, Counts(804, 145.5, 960)),
+    "dense": ("bf16", {}, Counts(363, 37, 57.1)),
+    "sparse": ("bf16", SPARSE, Counts(648, 106.5, 54.1)),
+    "fp8": ("fp8", {}, Counts(487, 68, 111.8)),
+    "sparse-block-fp8": ("fp8", {**SPARSE, "train": {"fp8_scaling": "block"}}, Counts(844, 155.5, 156.1)),
 }
 
 
@@ -142,30 +146,26 @@ def count_a_step(config):
     if ON_STAND_IN:
         count_bytes()
     whole, rest = (steady_step_of(each) for each in (config, shorter))
-    added = (whole.launches - rest.launches, (whole.bytes - rest.bytes) / 1024)
+    stream = 2 * config.train.micro_batch * config.data.seq_length * config.model.hidden_size
+    added = (whole.launches - rest.launches, (whole.bytes - rest.bytes) / stream)
     return whole.waits, Counts(whole.launches, *(each / MICROBATCHES for each in added))
 
 
 def count_bytes():
-    from megaloom.tools.cuda_stand_in import triton_values, values
+    from megaloom.tools.cuda_stand_in import triton_values
 
     def count(*given):
         tensors = {each.data_ptr(): each for each in tree_leaves(given) if isinstance(each, torch.Tensor)}
         SteadyStep.bytes_so_far += sum(each.nbytes for each in tensors.values())
 
-    def counted_operator(operator, *rest):
-        if not re.search("mm|attention", operator.name()):
-            count(rest)
-        return compute(operator, *rest)
-
-    compute, values._compute = values._compute, counted_operator
     run = triton_values.CachingAutotuner.run
     triton_values.CachingAutotuner.run = lambda *args, **options: count(args) or run(*args, **options)
 
 
 @pytest.mark.parametrize(("precision", "sections", "budgets"), BUDGETS.values(), ids=BUDGETS)
 def test_a_compiled_step_never_waits_and_keeps_to_its_budgets(precision, sections, budgets, tmp_path):
-    config = config_in(tmp_path, precision, **merge(sections, {"train": {"compile": True}}), **PACKED_CORPUS)
+    sections = functools.reduce(merge, [PROPORTIONS, PACKED_CORPUS, sections, {"train": {"compile": True}}])
+    config = config_in(tmp_path, precision, **sections)
     [(found, counts)] = on_ranks(1, count_a_step, config)
     assert found == []
     if ON_STAND_IN and torch.__version__.startswith("2.14."):
