@@ -2,6 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
 
@@ -10,6 +11,31 @@ from torch import Tensor
 
 _sinks: "WeakValueDictionary[int, GradientSink]" = WeakValueDictionary()
 _numbers = itertools.count()
+
+
+class Backlog:
+    """A backward pass's work on the accumulators, in order. A split pass leaves all of it to `finish`."""
+
+    def __init__(self, is_split: bool = False) -> None:
+        self._queue: deque[Callable[[], object]] = deque()
+        self._is_split = self.is_waiting = is_split
+
+    def add(self, work: Callable[[], object]) -> None:
+        """Do `work` now, or after what has been put off."""
+        if self.is_waiting:
+            self._queue.append(work)
+        else:
+            work()
+
+    def catch_up(self) -> None:
+        if not self._is_split:
+            self.finish()
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        self.is_waiting = False
+        while self._queue:
+            self._queue.popleft()()
 
 
 class GradientSink(ABC):
@@ -27,20 +53,30 @@ class GradientSink(ABC):
         """In a backward pass: call `accumulate` on the accumulator, which is shaped like the parameter."""
 
     def add_product(
-        self, accumulate: Callable[..., object], *operands: Sequence[Tensor], compiled: bool
+        self,
+        accumulate: Callable[..., object],
+        *operands: Sequence[Tensor],
+        reused: Sequence[Tensor],
+        later: bool = False,
     ) -> None:
-        """Call `accumulate(accumulator, *operands)`. If that is put off, what would be gone by then is copied."""
-        if self.is_deferring:
-            # A compiled graph reuses its memory as soon as an operation returns.
+        """Call `accumulate(accumulator, *operands)`: now, or `later`, when the backlog next catches up.
+
+        `reused` is what a compiled graph overwrites once the calling operation returns.
+        """
+        self.backlog.catch_up()
+        self.backlog.is_waiting |= later
+        if self.backlog.is_waiting:
+            gone = {tensor.untyped_storage() for tensor in reused}
             operands = tuple(
-                [x.clone() if compiled or self.is_freed_early(x) else x for x in each] for each in operands
+                [x.clone() if x.untyped_storage() in gone or self.is_freed_early(x) else x for x in each]
+                for each in operands
             )
         self.add(lambda total: accumulate(total, *operands))
 
     @property
     @abstractmethod
-    def is_deferring(self) -> bool:
-        """Whether `add` puts that call off until after the pass."""
+    def backlog(self) -> Backlog:
+        """That of the running pass, through which `add` goes."""
 
     @abstractmethod
     def is_freed_early(self, tensor: Tensor) -> bool:

@@ -68,7 +68,11 @@ def test_packed_documents_with_recompute_and_a_split_backward(kernels, precision
 
 SHARED = FAMILIES["mixtral"] | {"shared_ffn_size": 32, "num_layers": 1}
 OVERLAPPED = {
-    "tp": ("bf16", {"num_layers": 1}, {"tp": 2, "sequence_parallel": True, "overlap_tp": True}),
+    "tp": (
+        "bf16",
+        {"num_layers": 2, "ffn_size": 64},
+        {"tp": 2, "sequence_parallel": True, "overlap_tp": True},
+    ),
     "ep": ("bf16", SHARED, {"ep": 2, "overlap_ep": True}),
     "ep-fp8": ("fp8", SHARED, {"ep": 2}),
 }

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from megaloom.core.costs.memory import storage_bytes
 from megaloom.core.costs.tracer import BACKWARD, WEIGHTS, Collective, Effort, Tracer
 from megaloom.core.errors import UserError
-from megaloom.core.gradient_sink import GradientSink
+from megaloom.core.gradient_sink import Backlog, GradientSink
 from megaloom.core.kernels.numerics import wide
 from megaloom.core.microbatch import Microbatch
 from megaloom.core.pipeline import Stage
@@ -59,12 +59,13 @@ class StageCost:
 
 def trace_stage(stage: Stage, microbatch: Microbatch, dtype: torch.dtype, tracer: Tracer) -> StageCost:
     """`stage` is newly built on `tracer.state()`, and of no use afterwards."""
-    held, queued = _move_to_meta(stage, dtype), weakref.WeakSet[Any]()
+    held, backlog, queued = _move_to_meta(stage, dtype), Backlog(), weakref.WeakSet[Any]()
     tracer.begin()
-    sinks = [_Sink(parameter, tracer, queued) for parameter in stage.parameters() if parameter.requires_grad]
+    sinks = [_Sink(each, tracer, backlog, queued) for each in stage.parameters() if each.requires_grad]
     try:
         with tracer, torch.enable_grad():
             cost = _passes(stage, microbatch, tracer)
+            backlog.finish()
     finally:
         for tensor in tracer.survivors():
             tensor.__class__ = _LeftOver if type(tensor) is Tensor else type(tensor)
@@ -134,13 +135,13 @@ class _Received(torch.autograd.Function):
 
 
 class _Sink(GradientSink):
-    is_deferring = False
-
-    def __init__(self, parameter: nn.Parameter, tracer: Tracer, queued: weakref.WeakSet[Any]) -> None:
+    def __init__(
+        self, parameter: nn.Parameter, tracer: Tracer, backlog: Backlog, queued: weakref.WeakSet[Any]
+    ) -> None:
         super().__init__(parameter)
         self._total, self._tracer = torch.empty_like(parameter, dtype=wide(parameter.dtype)), tracer
         tracer.memory.leave_out(self._total)
-        self._seen, self.queued = queued, 0
+        self._backlog, self._seen, self.queued = backlog, queued, 0
         parameter.register_post_accumulate_grad_hook(self._take)
 
     def add(self, accumulate: Callable[[Tensor], object]) -> None:
@@ -148,8 +149,11 @@ class _Sink(GradientSink):
         operands = [each for each in captured if isinstance(each, Tensor)]
         self.queued += storage_bytes(each for each in operands if each.untyped_storage() not in self._seen)
         self._seen.update(each.untyped_storage() for each in operands)
-        with self._tracer.phase(WEIGHTS):
-            accumulate(self._total)
+        self.backlog.add(self._tracer.phase(WEIGHTS)(lambda: accumulate(self._total)))
+
+    @property
+    def backlog(self) -> Backlog:
+        return self._backlog
 
     def is_freed_early(self, tensor: Tensor) -> bool:
         return False

@@ -77,7 +77,7 @@ class OverlappedBuckets(DataParallel):
 
     def _close(self, sink: Sink) -> None:
         self._closing.remove(sink)
-        self.in_turn(lambda: self._end_use(sink.bucket))
+        self.backlog.add(lambda: self._end_use(sink.bucket))
 
     def _end_use(self, bucket: Bucket) -> None:
         self._open_uses[bucket] -= 1

@@ -259,18 +259,18 @@ class ShardedUnits(DataParallel):
         if not calls:
             return
         # Only one unit's whole gradients are in flight at a time.
-        self.in_turn(self._await_reductions)
+        self.backlog.add(self._await_reductions)
         for call in reversed(calls):
             self._backward.remove(call)
             for bucket in call.buckets:
                 bucket.release()
                 if bucket.is_trained and not any(bucket in other.buckets for other in self._backward):
                     is_due = self._is_last_pass or bucket not in self._kept
-                    self.in_turn(
+                    self.backlog.add(
                         functools.partial(self._start_scatter if is_due else self._unreduced.add, bucket)
                     )
         if not self.options.overlap:
-            self.in_turn(self._await_reductions)
+            self.backlog.add(self._await_reductions)
 
     def _start_scatter(self, bucket: ShardedBucket) -> None:
         self._unreduced.discard(bucket)

@@ -3,7 +3,6 @@
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from megaloom.core.data_parallel.bucket import Bucket
 from megaloom.core.data_parallel.placeholders import Placeholders
 from megaloom.core.data_parallel.replicas import Replicas
 from megaloom.core.errors import UserError
-from megaloom.core.gradient_sink import GradientSink, sink_of
+from megaloom.core.gradient_sink import Backlog, GradientSink, sink_of
 from megaloom.core.local_model import LocalModel
 from megaloom.core.sharding import spec_of
 from megaloom.core.state import ParallelState
@@ -67,7 +66,7 @@ class DataParallel(ABC):
         self.syncs = True
         """In the user's own loop: whether the next backward pass may be the step's last."""
         self._averages = options.own_loop and state.dp_cp.size > 1
-        self._queue: deque[Callable[[], object]] | None = None
+        self.backlog = Backlog()
         self._in_pass = self._finished = False
         self._outermost: float = math.inf
         self._pending_end: weakref.ref[Callable[[], None]] | None = None
@@ -95,24 +94,18 @@ class DataParallel(ABC):
         With `defer`, all that touches the buckets, weight gradients included, is left to the function that
         this returns. A stage's functions must be called in the order of its passes.
         """
-        queue: deque[Callable[[], object]] = deque()
-        self._in_pass, self._queue = True, queue if defer else None
+        self._in_pass, self.backlog = True, Backlog(defer)
         self._begin_pass(stage, is_last)
         self._outermost = math.inf
         self.expect_backward(roots)
         try:
             if roots:
                 torch.autograd.backward(roots, gradients)  # type: ignore[arg-type]
+            self.backlog.catch_up()
             self._end_pass()
+            return self.backlog.finish
         finally:
-            self._in_pass, self._queue = False, None
-
-        @torch.no_grad()
-        def catch_up() -> None:
-            while queue:
-                queue.popleft()()
-
-        return catch_up
+            self._in_pass, self.backlog = False, Backlog()
 
     def look_ahead(self, passes: Sequence[tuple[int, bool]]) -> None:  # noqa: B027
         """Before a pass: the stage of each that comes next in this step, and whether it is a backward pass."""
@@ -128,13 +121,6 @@ class DataParallel(ABC):
 
     def _note_outermost(self) -> None:
         self._outermost = min(self._outermost if self._in_pass else math.inf, passes.current())
-
-    def in_turn(self, work: Callable[[], object]) -> None:
-        """Do `work` now, or in a deferring pass after what was put off before it."""
-        if self._queue is None:
-            work()
-        else:
-            self._queue.append(work)
 
     def finish(self) -> None:
         """Complete every sum. A second call does nothing."""
@@ -156,7 +142,7 @@ class DataParallel(ABC):
     def zero_grad(self) -> None:
         self._placeholders.clear()
         self._clear()
-        self._in_pass = self._finished = False
+        self._in_pass, self._finished, self.backlog = False, False, Backlog()
 
     @property
     def absent(self) -> set[nn.Parameter]:
@@ -238,6 +224,7 @@ class DataParallel(ABC):
 
     def _end_own_pass(self) -> None:
         self._in_pass, self._outermost = False, math.inf
+        self.backlog.catch_up()
         self._end_pass()
         self._placeholders.show()
 
@@ -282,11 +269,11 @@ class Sink(GradientSink):
     def add(self, accumulate: Callable[[Tensor], object]) -> None:
         self._owner.note_backward(self.name)
         self._owner.check_arrival(self)
-        self._owner.in_turn(lambda: accumulate(self._owner.accumulator(self)))
+        self.backlog.add(lambda: accumulate(self._owner.accumulator(self)))
 
     @property
-    def is_deferring(self) -> bool:
-        return self._owner._queue is not None
+    def backlog(self) -> Backlog:
+        return self._owner.backlog
 
     def is_freed_early(self, tensor: Tensor) -> bool:
         return self._owner.frees(tensor)

@@ -133,7 +133,8 @@ def _backward(
     """The first two are the output's gradient. With no `rows`, the weight needs none."""
     grad_weight = weight.new_zeros(weight.shape if rows and handle is None else 0)
     if handle is not None:
-        find_sink(handle).add_product(_add_weight_gradient, by_columns, rows, [ends], compiled=compiled)
+        reused = [*by_columns, *rows, ends] * compiled
+        find_sink(handle).add_product(_add_weight_gradient, by_columns, rows, [ends], reused=reused)
     elif rows:
         _add_weight_gradient(grad_weight, by_columns, rows, [ends])
     return _product(by_rows, weight, ends, True, compiled), grad_weight

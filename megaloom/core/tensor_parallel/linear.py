@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megaloom.core import comm
-from megaloom.core.gradient_sink import find_sink, handle_of
+from megaloom.core.gradient_sink import Backlog, find_sink, handle_of
 from megaloom.core.kernels import backend
 from megaloom.core.kernels.matmul import Multiplies
 from megaloom.core.sharding import Init
@@ -175,16 +175,19 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     """The first two are the output's gradient: for that of the inputs, and of the weight. Either may be empty.
 
-    Each collective overlaps a GEMM that doesn't need it.
+    Each collective overlaps a GEMM that doesn't need it. Where this layer has no use for its weight gradient's,
+    `overlaps` leaves that to the next layer.
     """
     multiplies, for_inputs, for_weight = backend.MULTIPLIES[kernels], bool(by_rows), bool(by_columns)
     grad_inputs, grad_weight, reducing = weight.new_empty(0), weight.new_empty(0), comm.Work()
+    backlog = Backlog() if handle is None else find_sink(handle).backlog
+    reused = [*by_rows, *by_columns, *inputs] * compiled
     whole_inputs, gathering = mappings.start(before, inputs[0], key) if for_weight else (weight, comm.Work())
     if overlaps and for_inputs:
         [grad] = by_rows
         chunked = grad, _in_chunks(multiplies, weight, True), weight.shape[1], mappings.find_group(key)
         if after_back == "all_gather":
-            grad, grad_inputs = overlap.gather_and_multiply(*chunked)
+            grad, grad_inputs = overlap.gather_and_multiply(*chunked, backlog.catch_up)
         else:
             grad_inputs, reducing = overlap.multiply_and_scatter(*chunked)
         _, by_columns = multiplies.operands(grad, True, False, for_weight)
@@ -196,17 +199,26 @@ def _backward(
             grad_inputs, reducing = mappings.start(
                 before_back, multiplies.input_gradient(by_rows, weight), key
             )
+    backlog.catch_up()
     gathering.wait()
 
     if for_weight and (overlaps or before != "keep"):
         _, inputs = multiplies.operands(whole_inputs, False, False, True)
     if handle is not None:
-        find_sink(handle).add_product(multiplies.add_weight_gradient, by_columns, inputs, compiled=compiled)
+        later = overlaps and (before == "keep" or _hides_its_collectives(weight, key))
+        find_sink(handle).add_product(
+            multiplies.add_weight_gradient, by_columns, inputs, reused=reused, later=later
+        )
     elif for_weight:
         grad_weight = torch.zeros_like(weight, memory_format=torch.contiguous_format)
         multiplies.add_weight_gradient(grad_weight, by_columns, inputs)
     reducing.wait()
     return grad_inputs, grad_weight
+
+
+def _hides_its_collectives(weight: Tensor, key: str) -> bool:
+    """Whether a column-parallel layer's input gradient alone is long enough: an MLP's is, and attention's isn't."""
+    return len(weight) * mappings.find_group(key).size > 3 * weight.shape[1]
 
 
 @_backward.register_fake

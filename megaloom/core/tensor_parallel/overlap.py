@@ -18,9 +18,13 @@ _CHUNKS = 4  # More would hide a little more, but make the GEMMs small and the h
 
 
 def gather_and_multiply(
-    own: Tensor, multiply: Multiply, width: int, group: comm.Group
+    own: Tensor,
+    multiply: Multiply,
+    width: int,
+    group: comm.Group,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> tuple[Tensor, Tensor]:
-    """All ranks' rows, and their product, which is `width` wide."""
+    """All ranks' rows, and their product, which is `width` wide. `meanwhile` runs before the first wait."""
     own, count, size = own.contiguous(), len(own), group.size
     whole, product = own.new_empty(size, *own.shape), own.new_empty(size, count, width)
     arriving = {}
@@ -30,6 +34,7 @@ def gather_and_multiply(
         receives = [comm.Transfer(whole[ahead, rows], ahead) for ahead, _, rows in pieces]
         arriving[chunk] = comm.exchange(sends, receives, group)
     multiply(whole[group.rank].copy_(own), product[group.rank])
+    meanwhile()
     whole, product = whole.flatten(0, 1), product.flatten(0, 1)
     for chunk, work in arriving.items():
         work.wait()

@@ -32,6 +32,14 @@ CASES = {
         "full",
     ),
     "tp 4, one kv head": (4, {"num_kv_heads": 1}, {"tp": 4, "schedule": "zbv", **CHUNKED}, "none"),
+    "tp 2, a wide MLP, dp 2": (4, {"ffn_size": 64}, {"tp": 2, "bucket_size": 100, **CHUNKED}, "none"),
+    "tp 2, a wide MLP, zero3": (4, {"ffn_size": 64}, {"tp": 2, **CHUNKED, **ZERO3}, "full"),
+    "tp 2, experts by turns": (
+        2,
+        SHARED,
+        {"tp": 2, "ep": 2, "expert_tp": 1, "overlap_ep": True, **CHUNKED},
+        "none",
+    ),
     "experts by turns": (2, SHARED, {"ep": 2, "overlap_ep": True}, "none"),
     "experts by turns, with a capacity": (
         2,
@@ -104,6 +112,15 @@ def test_under_overlap_tp_every_chunk_travels_beside_a_gemm():
     assert len(chunks) == PASSES * LAYERS * 4 * 2 * 2 and all(chunks)
     # What is left is for the embedding and the head.
     assert sum(not beside for name, beside in transfers if name != "chunk") == PASSES * 4
+
+
+def test_under_overlap_tp_a_weight_gradient_waits_for_the_collective_that_needs_it():
+    config = even_config(model={"ffn_size": 256}, tp=2, **CHUNKED)
+    transfers = on_trainers(2, config, transfers_and_gemms)[0]
+    backward = [beside for name, beside in transfers if name == "chunk" and "input_gradient" in beside]
+    # The first of each layer's two chunks, for the MLP's second and first layer, then attention's.
+    counts = [beside.count("add_weight_gradient") for beside in backward[::2]]
+    assert counts == [0, 1, 1, 2] * PASSES * LAYERS
 
 
 def sparse(shared=0, **parallel):
