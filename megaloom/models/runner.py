@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from megaloom.core import torch_private
 from megaloom.core.data_parallel import arriving, passes
 from megaloom.core.data_parallel.sharded import unit_scope
+from megaloom.core.kernels.ordering import compile_in_order
 from megaloom.core.microbatch import Added, Microbatch
 from megaloom.core.randomness import seeded
 from megaloom.core.torch_private import functorch_config
@@ -85,4 +86,4 @@ def _compiled(fullgraph: bool) -> Any:
     # Or dropout that the graph recomputes would draw from a generator that `random_scope` doesn't seed.
     seeded_by_us = functorch_config.patch(graphsafe_rng_functionalization=False)
     sized_by_routing = torch_private.dynamo_config.patch(capture_dynamic_output_shape_ops=True)
-    return seeded_by_us(sized_by_routing(torch.compile(_call, fullgraph=fullgraph)))
+    return seeded_by_us(sized_by_routing(compile_in_order(_call, fullgraph)))
