@@ -109,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=2, help="steps in a turn")
+    parser.add_argument("--steps", type=int, default=1, help="steps in a turn")
     args = parser.parse_args()
     if os.geteuid() != 0:
         print("The slow link is left out, since network namespaces need root.")

@@ -6,6 +6,8 @@ import platform
 
 import torch
 
+from megaloom.core.device.spinning import spin_only_when_quiet
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -18,6 +20,8 @@ def tune_process(device: torch.device, deterministic: bool = False) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        if torch.get_num_threads() > 1 and not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
+            spin_only_when_quiet()
 
 
 def limit_cached_kernels() -> None:
