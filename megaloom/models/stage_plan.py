@@ -36,7 +36,7 @@ class StagePlan:
 
     def recomputes(self, layer: int) -> bool:
         """Whether the backward pass runs that whole block again."""
-        is_counted = isinstance(self.recompute, int) and layer - self.layers.start < self.recompute
+        is_counted = isinstance(self.recompute, int) and layer in self.layers[: self.recompute]
         return is_counted or self.recompute == "full"
 
     @property

@@ -113,7 +113,7 @@ def _layout_cells(entry: Prediction) -> dict[str, object]:
         "cp": f"{parallel.cp}{method * (parallel.cp > 1)}",
         "pp": parallel.pp,
         "vpp": parallel.vpp,
-        "schedule": parallel.schedule if parallel.pp > 1 else "-",
+        "schedule": parallel.schedule if parallel.pp * parallel.vpp > 1 else "-",
         "dp": f"{entry.layout.dp} {parallel.data_parallel}{' +k' * parallel.keep_gathered}",
         **(experts if entry.config.model.sparse_passes else {}),
         "micro\nbatch": train.micro_batch_size,

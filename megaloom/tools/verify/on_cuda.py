@@ -98,7 +98,7 @@ class _Verification:
         if self._on_stand_in and config.train.precision == "auto":
             config = config.updated(train={"precision": "bf16"})
         train = with_device_choices(config, torch.device("cuda")).train
-        numbers = train.model_dump(include={"device", "precision", "compile", "kernels"})
+        numbers = train.model_dump(include={"device", "precision", "fp8_scaling", "compile", "kernels"})
         if self._on_stand_in and train.kernels != "torch":
             numbers["kernels"] = "torch"
             self._notes.append(

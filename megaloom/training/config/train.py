@@ -201,6 +201,15 @@ class TrainConfig(Section):
                 )
         return stages
 
+    @field_validator("micro_batch_size", mode="before")
+    @classmethod
+    def _check_auto(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.isalpha() and value != "auto":
+            raise ValueError(
+                f"train.micro_batch_size={value}: it should be a number of sequences, or 'auto'."
+            )
+        return value
+
     @field_validator("recompute", mode="before")
     @classmethod
     def _check_recompute(cls, value: Any) -> Any:

@@ -22,7 +22,6 @@ def with_micro_batch_size(config: Config, layout: Layout, usable_bytes: float) -
     train = config.train
     if train.micro_batch_size != "auto":
         return config
-    train.check_batches(layout.dp, first_step=1)
     traces, stages = Traces(config), stage_layers(config)
     if warning := traces.pieces.warning():
         raise UserError(
@@ -40,7 +39,9 @@ def with_micro_batch_size(config: Config, layout: Layout, usable_bytes: float) -
             f"train.micro_batch_size=auto: even one sequence is predicted to need {size_text(least)}, and a rank has "
             f"{size_text(usable_bytes)}. Set train.recompute, run megaloom plan, or give a number to try anyway."
         )
-    per_replica, chosen = math.gcd(*train.batches.sizes_from(1)) // layout.dp, 1
+    # A stage of the ramp that no size suits is refused later, unless the run is past it.
+    batches = (batch // layout.dp for batch in train.batches.sizes_from(1) if batch % layout.dp == 0)
+    per_replica, chosen = math.gcd(train.global_batch_size // layout.dp, *batches), 1
     fewest = _MICROBATCHES_A_STAGE * layout.pp if layout.pp > 1 else 1
     for size in range(2, min(per_replica, train.global_batch_size // layout.dp // fewest) + 1):
         if per_replica % size == 0:

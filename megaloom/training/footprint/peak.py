@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from megaloom.core.optimizer.whole_matrices import ROUND_SIZE
+from megaloom.core.pipeline.schedules import FIXED_CHUNKS
 from megaloom.core.rank_grid import Layout
 from megaloom.training.config.checks import keeps_fp8_weights
 from megaloom.training.config.schema import Config
@@ -47,6 +48,11 @@ def peak_footprint(
         *inner, in_head = (
             cost.temporaries * float(n > 0) for cost, n in zip(costs, load.counts, strict=True)
         )
+        if parallel.vpp == 1 and parallel.schedule not in FIXED_CHUNKS:
+            # Backward has freed a stage's later layers by the time that it recomputes the first.
+            later = (kind for kind in range(1, len(inner)) if kind not in traced.recomputed)
+            freed = sum(load.counts[kind] * kept[kind] for kind in later)
+            inner = [size - freed * (kind in traced.recomputed) for kind, size in enumerate(inner)]
         in_block = max(inner) - load.is_last * kept[-1]
         if takes_turns(parallel) and microbatches > 1:
             in_block += max(kept[1:-1]) / 2 + max(inner[1:]) / 2  # Two passes are inside a block at once.

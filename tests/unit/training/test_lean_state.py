@@ -188,6 +188,18 @@ def test_a_run_with_auto_trains_on_the_same_batches(tmp_path):
     assert Config.load(tmp_path / "auto/config.yaml").train.micro_batch_size == 6
 
 
+def test_auto_passes_over_a_stage_of_the_ramp_that_the_ranks_cant_share():
+    ramp = [{"batch_size": 1, "until_steps": 1}, {"batch_size": 8, "until_steps": 2}]
+    config = tiny_config(train={"micro_batch_size": "auto", "global_batch_size": 24, "batch_ramp": ramp})
+    chosen = with_micro_batch_size(with_model_sizes(config), config.parallel.layout(2), 1e9).train
+    assert chosen.micro_batch_size == 4
+    chosen.check_batches(2, first_step=2)
+    with pytest.raises(UserError, match=r"batch_ramp\.batch_size=1 is not a multiple"):
+        chosen.check_batches(2, first_step=1)
+    with pytest.raises(UserError, match="or 'auto'"):
+        tiny_config(train={"micro_batch_size": "Auto"})
+
+
 def casts_in_a_step(trainer):
     casts, weights, cast_by = (
         Counter(),

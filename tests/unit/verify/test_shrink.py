@@ -5,6 +5,7 @@ import pytest
 from megaloom import UserError
 from megaloom.models import LlamaProvider
 from megaloom.models.building import parameter_shapes
+from megaloom.tools.verify.on_cuda import _Verification
 from megaloom.tools.verify.shrink import make_trial
 from megaloom.training.datasets import open_datasets
 from tests.unit.verify.helpers import small_config
@@ -94,6 +95,13 @@ def test_a_window_still_bites_and_the_numbers_are_plain(tmp_path):
     small = make_trial(config, None, tmp_path, on_cpu=True).config
     assert 1 < small.model.sliding_window < small.data.seq_length / 2
     assert (small.optimizer.eps, small.train.precision, small.train.kernels) == (1e-3, "fp64", "torch")
+
+
+def test_on_cuda_the_runs_own_numbers_come_back(tmp_path):
+    numbers = {"precision": "fp8", "fp8_scaling": "block", "compile": True}
+    verification = _Verification(small_config(train=numbers), None, tmp_path, None, on_stand_in=True)
+    for config in (verification._own, verification._comparable):
+        assert config.train.model_dump(include=set(numbers)) == numbers
 
 
 def test_the_data_set_is_asked_for_whole_batches_though_the_run_ramps_up(tmp_path):
