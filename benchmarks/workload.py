@@ -25,7 +25,8 @@ class Workload:
 WORKLOADS = {
     "reference": Workload(),
     "sparse": Workload(layers=4, experts=8),
-    "sparse-accumulated": Workload(layers=4, experts=8, micro_batch=2, global_batch=32),
+    # Its traffic is the experts'. A large tied embedding's gradient would be a quarter of it, and can't be hidden.
+    "sparse-accumulated": Workload(layers=4, experts=8, ffn=704, vocab=2048, micro_batch=2, global_batch=64),
     "untied": Workload(tied=False),
     "long": Workload(length=2048, vocab=49152, micro_batch=1, global_batch=2),
     "smoke": Workload(layers=2, hidden=32, heads=4, kv_heads=2, ffn=64, vocab=128, length=16),
