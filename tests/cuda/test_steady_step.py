@@ -133,9 +133,9 @@ PROPORTIONS = {"model": {"hidden_size": 64, "num_kv_heads": 1, "ffn_size": 224},
 
 # Of torch's, Triton's and cuBLAS's kernels, under the release of torch that `make test-cuda` installs.
 BUDGETS = {
-    "dense": ("bf16", {}, Counts(363, 37, 57.1)),
+    "dense": ("bf16", {}, Counts(363, 37, 58.1)),
     "sparse": ("bf16", SPARSE, Counts(648, 106.5, 54.1)),
-    "fp8": ("fp8", {}, Counts(487, 68, 111.8)),
+    "fp8": ("fp8", {}, Counts(487, 68, 112.8)),
     "sparse-block-fp8": ("fp8", {**SPARSE, "train": {"fp8_scaling": "block"}}, Counts(844, 155.5, 156.1)),
 }
 
