@@ -5,6 +5,7 @@ The tokens are counted round the ranks from this one's own, which need no transf
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -59,7 +60,9 @@ def multiply_and_scatter(
         leaving.append(comm.exchange(sends, receives, group))
     multiply(whole[group.rank * count :][:count], terms[group.rank])
     total = whole.new_empty(count, width)
-    return total, comm.Work(leaving, lambda: torch.sum(terms, 0, out=total))
+    # Both round once, but a CPU's sum along the first dimension takes several times as long.
+    add_up = partial(torch.add, *terms) if size == 2 else partial(torch.sum, terms, 0)
+    return total, comm.Work(leaving, partial(add_up, out=total))
 
 
 def _chunks(count: int, ranks: int) -> list[range]:
