@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.autograd import DeviceType
 
+from benchmarks.train_speed import their_config
 from benchmarks.workload import WORKLOADS, Workload, model_section
 from megaloom import Callback, Config, Run, pretrain
 from megaloom.core.device.hardware import peak_flops, peak_memory
@@ -94,7 +95,7 @@ def time_transformers(workload: Workload, device: torch.device, in_fp8: bool) ->
 
     on_gpu = device.type == "cuda"
     with device:
-        model = peers.build_model(workload, on_gpu, "grouped_mm" if workload.experts else None)
+        model = peers.build_model(their_config(workload), on_gpu, "grouped_mm" if workload.experts else None)
     if in_fp8:
         from torchao.float8 import convert_to_float8_training
 

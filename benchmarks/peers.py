@@ -1,11 +1,13 @@
-"""transformers' Llama or Mixtral under other frameworks. Runs under torchrun, and prints a line after each step."""
+"""transformers' models under other frameworks. Runs under torchrun, and prints a line after each step."""
 
 import argparse
 import itertools
+import json
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,26 +24,15 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.workload import WORKLOADS, Workload
 
 Step = Callable[[list[Tensor]], Tensor]
 
 
-def build_model(workload: Workload, compiled: bool, experts: str | None) -> PreTrainedModel:
-    sparse = {"num_local_experts": workload.experts, "output_router_logits": True} if workload.experts else {}
-    config = (MixtralConfig if sparse else LlamaConfig)(
-        vocab_size=workload.vocab,
-        hidden_size=workload.hidden,
-        intermediate_size=workload.ffn,
-        num_hidden_layers=workload.layers,
-        num_attention_heads=workload.heads,
-        num_key_value_heads=workload.kv_heads,
-        tie_word_embeddings=workload.tied,
-        use_cache=False,
-        **sparse,
-    )
+def build_model(keys: dict[str, Any], compiled: bool, experts: str | None) -> PreTrainedModel:
+    config = AutoConfig.for_model(**keys)
     model = AutoModelForCausalLM.from_config(config, experts_implementation=experts)
     if compiled:
         for layer in model.model.layers:
@@ -227,6 +218,8 @@ PEERS = DATA_PARALLEL | {"dtensor": dtensor, "pipelining": pipelining}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
+    # Given as text, so that none of megaloom counts in a peer's memory.
+    parser.add_argument("config", type=json.loads, help="the model's config.json")
     parser.add_argument("--workload", choices=WORKLOADS, default="reference")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--sharded", action="store_true", help="shard the parameters too")
@@ -238,7 +231,9 @@ def main() -> None:
     workload = WORKLOADS[args.workload]
     torch.manual_seed(0)
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
-    step = PEERS[args.peer](build_model(workload, args.compile, args.experts), workload, dtype, args.sharded)
+    step = PEERS[args.peer](
+        build_model(args.config, args.compile, args.experts), workload, dtype, args.sharded
+    )
     dp_rank, dp = (dist.get_rank(), dist.get_world_size()) if args.peer in DATA_PARALLEL else (0, 1)
     torch.manual_seed(dp_rank)
     for number in itertools.count(1):

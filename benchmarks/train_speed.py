@@ -1,12 +1,14 @@
 """`megaloom train` beside its peers on two CPU ranks, in alternating turns. Run nothing else meanwhile."""
 
 import argparse
+import json
 import statistics
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from benchmarks.contender import Contender, on_two_ranks
 from benchmarks.workload import WORKLOADS, Workload, model_section
 from megaloom.core.device.hardware import has_bf16
 from megaloom.data.corpus.writer import token_dtype, write_corpus
+from megaloom.training.config.model import read_model_section
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Case:
     """Flags to try for each peer. The fastest variant takes part."""
 
 
+_WITH_EXPERTS = ("--experts=eager", "--experts=grouped_mm", "--experts=eager --compile")
 CASES = {
     "dp2-bf16": Case(precision="bf16"),
     "dp2-fp32": Case(precision="fp32"),
@@ -35,12 +39,19 @@ CASES = {
     "pp2": Case(("pipelining",), parallel={"pp": 2, "schedule": "zero_bubble"}, workload="untied"),
     "zero3": Case(("fsdp2", "deepspeed"), parallel={"data_parallel": "zero3"}),
     "long": Case(workload="long"),
-    "mixtral": Case(
-        ("ddp",),
-        workload="sparse",
-        variants=("--experts=eager", "--experts=grouped_mm", "--experts=eager --compile"),
-    ),
+    "mixtral": Case(("ddp",), workload="sparse", variants=_WITH_EXPERTS),
+    "deepseek": Case(("ddp",), workload="deepseek", variants=_WITH_EXPERTS),
+    "qwen3.5": Case(("ddp",), workload="qwen3.5"),
+    "qwen3.5-sparse": Case(("ddp",), workload="qwen3.5-sparse", variants=_WITH_EXPERTS),
 }
+
+
+def their_config(workload: Workload) -> dict[str, Any]:
+    ours = read_model_section(model_section(workload) | {"max_positions": workload.length})
+    assert ours.huggingface is not None
+    keys = ours.huggingface.write_config(ours) | {"use_cache": False, "pad_token_id": None}
+    # That turns on their loss for balance, which DeepSeek's class lacks.
+    return keys | {"output_router_logits": "router_aux_loss_coef" in keys}
 
 
 def write_config(folder: Path, workload: Workload, case: Case) -> Path:
@@ -87,6 +98,7 @@ def run_case(name: str, args: argparse.Namespace) -> None:
             command = [
                 "benchmarks.peers",
                 peer,
+                json.dumps(their_config(workload)),
                 f"--workload={workload_name}",
                 f"--precision={case.precision}",
             ]

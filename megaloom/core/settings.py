@@ -27,6 +27,8 @@ class Settings(Section):
     """How much longer than the timeout ranks wait for one that sets up, compiles, saves or reads its first batch."""
     newest_flash: bool = True
     """Use FlashAttention-3 or 4 where it is installed and the model has no attention dropout."""
+    recurrent_kernels: bool = True
+    """Use flash-linear-attention's and mamba-ssm's kernels for recurrent layers, where they are installed."""
     share_gpus: bool = False
     """Let several ranks use one GPU, to check a layout on a single card. NCCL then goes through sockets: slow."""
 

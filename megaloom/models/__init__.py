@@ -1,11 +1,17 @@
 """Transformer blocks and the providers that assemble them."""
 
 from megaloom.models.families.bert import BertProvider
+from megaloom.models.families.deepseek import DeepseekV3Provider
+from megaloom.models.families.gemma import Gemma3Provider
+from megaloom.models.families.glm import Glm4MoEProvider
 from megaloom.models.families.gpt import GPTProvider
+from megaloom.models.families.gpt_oss import GptOssProvider
 from megaloom.models.families.llama import LlamaProvider
 from megaloom.models.families.mistral import MistralProvider
 from megaloom.models.families.mixtral import MixtralProvider
+from megaloom.models.families.nemotron import NemotronHProvider
 from megaloom.models.families.qwen import Qwen2Provider, Qwen3MoEProvider, Qwen3Provider
+from megaloom.models.families.qwen_hybrid import Qwen3NextProvider, Qwen35MoEProvider, Qwen35Provider
 from megaloom.models.families.t5 import T5Provider
 from megaloom.models.layer_config import LayerConfig
 from megaloom.models.layers.attention import Attention
@@ -24,7 +30,11 @@ __all__ = [
     "Attention",
     "BertProvider",
     "Block",
+    "DeepseekV3Provider",
     "GPTProvider",
+    "Gemma3Provider",
+    "Glm4MoEProvider",
+    "GptOssProvider",
     "Layer",
     "LayerConfig",
     "LlamaProvider",
@@ -32,10 +42,14 @@ __all__ = [
     "MixtralProvider",
     "MoE",
     "ModelProvider",
+    "NemotronHProvider",
     "Norm",
     "Qwen2Provider",
     "Qwen3MoEProvider",
+    "Qwen3NextProvider",
     "Qwen3Provider",
+    "Qwen35MoEProvider",
+    "Qwen35Provider",
     "Rotary",
     "StagePlan",
     "T5Provider",

@@ -1,8 +1,18 @@
 """The model's config fields, from which each layer's description follows. A family is a preset of them."""
 
+from contextlib import suppress
+from inspect import get_annotations
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megaloom.core.section import Section
@@ -19,8 +29,8 @@ from megaloom.models.layer_config import (
     NormPlacement,
     NormType,
     RopeConfig,
-    RopeScaling,
 )
+from megaloom.models.rope_scaling import RopeScaling
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Positions = Literal["learned", "rope", "none"]
@@ -28,12 +38,19 @@ Positions = Literal["learned", "rope", "none"]
 # The logical names of the two vocabulary tables. A tied head takes the first.
 EMBEDDING, HEAD = "embedding.weight", "head.weight"
 
+_LISTS_OF_LAYERS = ("dense_layers", "full_attention_layers")
+
 # Not kept on the provider, whose copies with other fields would take it along.
 _LAYER_CONFIGS = WeakIdKeyDictionary()
 
 
 def same_as(name: str) -> Any:
     return Field(default_factory=lambda fields: fields[name])
+
+
+def every(period: int) -> Any:
+    """A default for a list of layers: the last of each `period`."""
+    return Field(default_factory=lambda fields: list(range(period - 1, fields["num_layers"], period)))
 
 
 def _default_ffn_size(fields: dict[str, Any]) -> int:
@@ -48,6 +65,8 @@ class Architecture(Section):
         | {"capacity_factor", "balance_loss_weight", "balance_loss_scope", "z_loss_weight", "mtp_loss_weight"}
     )
     """The fields that shape training, but not what given weights compute."""
+    mtp_reads_normed: ClassVar[bool] = False
+    """Whether multi-token prediction reads the states after the final norm, as published blocks expect."""
 
     num_layers: PositiveInt = 12
     hidden_size: PositiveInt = 768
@@ -66,7 +85,7 @@ class Architecture(Section):
 
     norm: NormType = "layernorm"
     norm_placement: NormPlacement = "pre"
-    """Before each branch, with a final norm, or after each residual sum."""
+    """Before each branch, with a final norm, or after each residual sum. `sandwich` adds to `pre` one on its output."""
     norm_eps: PositiveFloat = 1e-5
     zero_centered_gain: bool = False
     """Store a norm's gain as its difference from 1."""
@@ -92,6 +111,8 @@ class Architecture(Section):
     """Divide attention scores by √`head_size`."""
     sliding_window: PositiveInt | None = None
     """The most tokens that one attends to, itself included."""
+    full_attention_layers: list[NonNegativeInt] = Field(default=[])
+    """The layers, counted from 0, that attend to all tokens where the others have a window or are recurrent."""
 
     num_experts: NonNegativeInt = 0
     """0 for a dense model."""
@@ -141,9 +162,22 @@ class Architecture(Section):
         derived = {name for name, field in cls.model_fields.items() if field.default_factory is not None}
         return {name: value for name, value in fields.items() if value is not None or name not in derived}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_original_length(cls, fields: Any) -> Any:
+        """YaRN's is written out at once, so that a later change of `max_positions` doesn't move it."""
+        scaling = fields.get("rope_scaling") if isinstance(fields, dict) else None
+        if isinstance(scaling, dict | RopeScaling) and isinstance(length := fields.get("max_positions"), int):
+            with suppress(ValidationError):  # The field's own check words that better.
+                known = RopeScaling.model_validate(scaling)
+                if known.type == "yarn" and "original_max_positions" not in known.model_fields_set:
+                    original = {"original_max_positions": max(round(length / known.factor), 1)}
+                    return fields | {"rope_scaling": known.model_dump(exclude_unset=True) | original}
+        return fields
+
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
-        if "head_size" not in self.model_fields_set and self.hidden_size % self.num_heads:
+        if self._is_derived("head_size") and self.hidden_size % self.num_heads:
             raise ValueError(
                 f"model.num_heads={self.num_heads} does not divide model.hidden_size={self.hidden_size}. "
                 "Change one of them, or set model.head_size."
@@ -176,11 +210,19 @@ class Architecture(Section):
             raise ValueError("model.expert_ffn_size has no effect with model.num_experts=0. Remove it.")
         if self.num_experts and self.top_k > self.num_experts:
             raise ValueError(f"model.top_k={self.top_k} is more than model.num_experts={self.num_experts}.")
-        if max(self.dense_layers, default=0) >= self.num_layers:
+        for name in _LISTS_OF_LAYERS:
+            if max(layers := getattr(self, name), default=0) >= self.num_layers:
+                raise ValueError(f"model.{name}={layers} must be below model.num_layers={self.num_layers}.")
+        # A family that declares the field anew has other differences between its layers.
+        has_pattern = sum("full_attention_layers" in get_annotations(kind) for kind in type(self).__mro__) > 1
+        if self.full_attention_layers and self.sliding_window is None and not has_pattern:
             raise ValueError(
-                f"model.dense_layers={self.dense_layers} must be below model.num_layers={self.num_layers}."
+                "model.full_attention_layers has no effect without model.sliding_window. Remove it."
             )
         return self
+
+    def _is_derived(self, name: str) -> bool:
+        return name not in self.model_fields_set and type(self).model_fields[name].default_factory is not None
 
     def _is_changed(self, name: str) -> bool:
         return getattr(self, name) != type(self).model_fields[name].default
@@ -197,7 +239,7 @@ class Architecture(Section):
             self.num_kv_heads,
             self.head_size,
             value_size=None,
-            window=self.sliding_window,
+            window=None if self.attends_fully(index) else self.sliding_window,
             scale=None if self.scale_scores else 1.0,
             dropout=self.attention_dropout,
             rope=RopeConfig(self.rotary_size, self.rope_theta, self.rope_scaling) if has_rope else None,
@@ -248,6 +290,17 @@ class Architecture(Section):
     def is_sparse(self, layer: int) -> bool:
         """The blocks of multi-token prediction come after the last layer, and are of its kind."""
         return self.num_experts > 0 and min(layer, self.num_layers - 1) not in self.dense_layers
+
+    def attends_fully(self, layer: int) -> bool:
+        return min(layer, self.num_layers - 1) in self.full_attention_layers
+
+    def first_layers(self, count: int) -> dict[str, Any]:
+        """The fields that change with `num_layers`, if the model keeps only its first layers."""
+        return {name: [layer for layer in getattr(self, name) if layer < count] for name in _LISTS_OF_LAYERS}
+
+    def all_experts(self) -> dict[str, Any]:
+        """The fields with which each token takes every expert."""
+        return {"top_k": self.num_experts}
 
     @property
     def rotary_size(self) -> int:

@@ -12,6 +12,7 @@ from megaloom.core.rank_grid import Layout
 from megaloom.core.sharding import is_declared, spec_of
 from megaloom.core.state import ParallelState
 from megaloom.core.tensor_parallel import TensorParallel
+from megaloom.models.layers.experts import Router
 from megaloom.models.stage_plan import StagePlan
 
 
@@ -47,6 +48,15 @@ def parameter_shapes(provider: Any) -> dict[str, tuple[int, ...]]:
         spec = spec_of(parameter) if is_declared(parameter) else None
         shapes[(spec and spec.name) or path] = spec.shape if spec else tuple(parameter.shape)
     return shapes
+
+
+def router_biases(provider: Any) -> dict[str, tuple[int, ...]]:
+    """The names and shapes of the buffers that steer routing. They are learned, though by no gradient."""
+    if not any(experts.bias_rate or experts.keeps_bias for experts in provider.sparse_passes):
+        return {}
+    model = build_stage(provider, whole_model_plan(provider, torch.device("cpu"), torch.float32))
+    routers = ((path, module) for path, module in model.named_modules() if isinstance(module, Router))
+    return {f"{path}.bias": tuple(router.bias.shape) for path, router in routers if router.bias is not None}
 
 
 def built_in_base(kind: type) -> Any:

@@ -3,48 +3,30 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
-
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from typing import Any, Literal, Self, get_args, get_origin
 
 from megaloom.core.errors import UserError, either, suggest
-from megaloom.core.section import Section
 from megaloom.core.sharding import Init
+from megaloom.models.rope_scaling import RopeScaling
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "swiglu", "geglu", "geglu_tanh"]
 NormType = Literal["layernorm", "rmsnorm"]
-NormPlacement = Literal["pre", "post"]
+NormPlacement = Literal["pre", "post", "sandwich"]
 
 GATED = ("swiglu", "geglu", "geglu_tanh")
 
 
-class RopeScaling(Section):
-    """Slows the rotation down, to stretch a model over longer sequences than it was first trained on."""
-
-    type: Literal["linear", "llama3"]
-    """`linear` slows every frequency. `llama3` leaves the fast ones, which tell neighbours apart."""
-    factor: Annotated[float, Field(ge=1)]
-    original_max_positions: PositiveInt = 8192
-    """For `llama3`: the length before stretching."""
-    low_freq_factor: PositiveFloat = 1.0
-    """For `llama3`: a frequency with fewer turns than this over the original length is slowed in full."""
-    high_freq_factor: PositiveFloat = 4.0
-    """For `llama3`: one with more turns than this is left alone."""
-
-    @model_validator(mode="after")
-    def _check_band(self) -> Self:
-        if self.low_freq_factor >= self.high_freq_factor:
-            raise ValueError(
-                f"model.rope_scaling.low_freq_factor={self.low_freq_factor} must be below "
-                f"high_freq_factor={self.high_freq_factor}."
-            )
-        if self.type == "linear" and self.model_dump(exclude_defaults=True).keys() != {"type", "factor"}:
-            raise ValueError("model.rope_scaling.type=linear takes only a factor. The rest is for llama3.")
-        return self
-
-
 _MAY_BE_ZERO = ("dropout", "shared_size", "bias_rate", "count")
-_IN_TRAINING_ONLY = ("dropout", "capacity_factor", "balance_loss", "z_loss", "init", "output_init", "key")
+_IN_TRAINING_ONLY = (
+    "dropout",
+    "capacity_factor",
+    "balance_loss",
+    "z_loss",
+    "bias_rate",
+    "init",
+    "output_init",
+    "key",
+)
 
 
 class _Description:
@@ -91,6 +73,18 @@ class RopeConfig(_Description):
 
 
 @dataclass(frozen=True)
+class LatentConfig(_Description):
+    kv_rank: int
+    """The width of the vector from which all heads' keys and values come."""
+    query_rank: int | None
+    """The same for queries, or None if they come straight from the residual stream."""
+    interleaved: bool
+    """Whether RoPE pairs neighbouring features, and not the two halves."""
+    eps: float
+    """Of the norms on those two vectors."""
+
+
+@dataclass(frozen=True)
 class AttentionConfig(_Description):
     num_heads: int
     num_kv_heads: int
@@ -107,6 +101,58 @@ class AttentionConfig(_Description):
     qk_norm: bool
     qkv_bias: bool
     bias: bool
+    soft_cap: float | None = None
+    """The scores become cap × tanh(score / cap)."""
+    sinks: bool = False
+    """Whether each head learns one more score for its softmax, which lets it attend to nothing."""
+    output_gate: bool = False
+    """Whether each head's output is multiplied by a sigmoid of features that come with its query."""
+    latent: LatentConfig | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dropout and (self.sinks or self.soft_cap):
+            raise UserError(
+                "Attention with sinks or a soft cap has no dropout. Set model.attention_dropout=0."
+            )
+        others = self.sinks or self.output_gate or self.qk_norm or self.num_kv_heads != self.num_heads
+        if self.latent is not None and (others or self.rope is None or self.rope.size >= self.head_size):
+            raise UserError(
+                "Latent attention needs RoPE on a part of each head and model.num_kv_heads equal to model.num_heads, "
+                "and has no qk_norm, sinks or gate."
+            )
+
+
+@dataclass(frozen=True)
+class RecurrenceConfig(_Description):
+    kind: Literal["gated_delta_net", "mamba2"]
+    num_heads: int
+    value_size: int
+    num_key_heads: int
+    """Each serves a group of heads, with its query."""
+    key_size: int
+    conv_size: int
+    conv_bias: bool = False
+    bias: bool = False
+    min_step: float | None = None
+    """For Mamba-2, like `max_step`."""
+    max_step: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_heads % self.num_key_heads:
+            raise UserError(
+                f"model.recurrent_key_heads={self.num_key_heads} does not divide "
+                f"model.recurrent_heads={self.num_heads}."
+            )
+
+
+@dataclass(frozen=True)
+class ClampConfig(_Description):
+    """gpt-oss's SwiGLU: gate × sigmoid(`alpha` × gate) × (value + 1), with both held within `limit`."""
+
+    limit: float
+    alpha: float
 
 
 @dataclass(frozen=True)
@@ -114,6 +160,12 @@ class MLPConfig(_Description):
     size: int
     activation: Activation
     bias: bool
+    clamp: ClampConfig | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.clamp is not None and self.activation != "swiglu":
+            raise UserError(f"A clamped MLP needs model.activation=swiglu, not {self.activation}.")
 
 
 @dataclass(frozen=True)
@@ -130,6 +182,33 @@ class ExpertsConfig(_Description):
     bias_rate: float
     balance_loss: Literal["sequence", "microbatch", None]
     z_loss: bool
+    keeps_bias: bool = False
+    """Whether the router has the bias that steers its choice even at a `bias_rate` of 0."""
+    logit_bias: bool = False
+    """Whether the router's linear layer has a bias, which is trained."""
+    groups: int = 1
+    top_groups: int = 1
+    """A token chooses only within this many groups of experts: those whose two best scores add up to most."""
+    scale: float = 1.0
+    """Of the routed experts' weights."""
+    shared_gate: bool = False
+    """Whether the shared expert's output is multiplied by a learned sigmoid of the token."""
+    latent_size: int | None = None
+    """If set, routed experts work on a projection of this width."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        each, rest = divmod(self.count, self.groups)
+        is_limited = self.top_groups < self.groups
+        if (
+            rest
+            or self.top_groups > self.groups
+            or (is_limited and not 2 <= each >= self.top_k / self.top_groups)
+        ):
+            raise UserError(
+                f"model.expert_groups={self.groups} must cut model.num_experts={self.count} into equal groups of two "
+                f"or more, and model.top_groups={self.top_groups} of them must hold model.top_k={self.top_k}."
+            )
 
 
 @dataclass(frozen=True)
@@ -152,6 +231,13 @@ class LayerConfig(_Description):
     """On each branch's output."""
     init: Init = field(compare=False)
     output_init: Init = field(compare=False)
+    recurrence: RecurrenceConfig | None = None
+    """If set, it takes attention's place."""
+    branches: Literal["both", "attention", "mlp"] = "both"
+
+    @property
+    def attends(self) -> bool:
+        return self.branches != "mlp" and self.recurrence is None
 
 
 def at_inference(description: _Description) -> dict[str, Any]:
@@ -162,4 +248,7 @@ def at_inference(description: _Description) -> dict[str, Any]:
             flat |= {f"{name}.{inner}": each for inner, each in at_inference(value).items()}
         elif name not in _IN_TRAINING_ONLY:
             flat[name] = value
-    return flat
+    if not isinstance(description, LayerConfig):
+        return flat
+    idle = ["attention."] * (not description.attends) + ["mlp.size"] * (description.experts is not None)
+    return {name: value for name, value in flat.items() if not name.startswith(tuple(idle))}

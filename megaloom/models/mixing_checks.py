@@ -14,8 +14,13 @@ from megaloom.core.kernels import backend
 from megaloom.core.randomness import seeded
 from megaloom.models.layers.attention import Attention
 from megaloom.models.layers.block import Block
+from megaloom.models.layers.latent_attention import LatentAttention
+from megaloom.models.layers.recurrent import RECURRENT
 from megaloom.models.stage_plan import Layer
 from megaloom.models.token_batch import TokenBatch
+
+MIXERS = (Attention, LatentAttention, *RECURRENT.values())
+"""Our own, which need no trying."""
 
 # Shares of the change in the tokens that were changed. fp8's shared scales pass on about 0.02.
 _LEAK, _LEAK_IN_FP8 = 1e-4, 0.1
@@ -27,7 +32,7 @@ class MixingChecks:
         parts = list(block.modules())
         attending = {each.attention for each in parts if isinstance(each, Block)}
         attending |= {each for each in parts if isinstance(each, Attention)}
-        self._own = [each for each in parts if each in attending and type(each) is not Attention]
+        self._own = [each for each in parts if each in attending and type(each) not in MIXERS]
         self._own = self._own if attending else [block]
         self._checks_context = layer.stage.cp.size > 1 and layer.stage.cp.group.recorder is None
         # Ranks meet documents at different times, so a whole block is tried only if it needs no other's tokens.

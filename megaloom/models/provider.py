@@ -22,11 +22,16 @@ from megaloom.models.layers import multi_token
 from megaloom.models.layers.attention import Attention
 from megaloom.models.layers.block import Block
 from megaloom.models.layers.experts import MoE, Router, load_tally
+from megaloom.models.layers.latent_attention import LatentAttention
 from megaloom.models.layers.lora import LoRA
 from megaloom.models.layers.mlp import MLP
+from megaloom.models.layers.recurrent import RECURRENT
 from megaloom.models.stage_plan import Layer, StagePlan
 from megaloom.models.token_batch import TokenBatch
 from megaloom.models.transformer import Transformer
+
+SOURCES = ("init_from", "config_from")
+"""The fields that name a saved model."""
 
 
 class ModelProvider(Architecture):
@@ -42,18 +47,23 @@ class ModelProvider(Architecture):
     added_fields: ClassVar[frozenset[str]] = frozenset({"lora"})
     """The fields that add parameters, and leave the meaning of the others as it is."""
 
+    tokens_without_rows: ClassVar[int] = 0
+    """How many of its tokenizer's last tokens a published model may lack. A batch that has one stops the run."""
+
     init_from: str | None = None
     """A Hugging Face name or folder, or a run, to start from. It supplies the provider, shape and tokenizer."""
+    config_from: str | None = None
+    """Like `init_from`, but only the provider and shape, which other keys may change. Weights start from the seed."""
     lora: LoRA | None = None
     """Freeze the model, and train low-rank adapters on its linear layers."""
 
     @classmethod
     def shape_fields(cls) -> list[str]:
         """The fields without which saved weights would mean something else. A subclass's own are not among them."""
-        others = {*cls.training_fields, *cls.added_fields, "init_from"}
+        others = {*cls.training_fields, *cls.added_fields, *SOURCES}
         return [name for name in family_owner(cls).model_fields if name not in others]
 
-    @field_validator("init_from", mode="before")
+    @field_validator(*SOURCES, mode="before")
     @classmethod
     def _accept_a_path_object(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -62,10 +72,14 @@ class ModelProvider(Architecture):
         return Transformer(self, stage)
 
     def build_block(self, layer: Layer) -> nn.Module:
-        return Block(layer, self.build_attention(layer), self.build_mlp(layer))
+        branches = layer.description.branches
+        attention = None if branches == "mlp" else self.build_attention(layer)
+        return Block(layer, attention, None if branches == "attention" else self.build_mlp(layer))
 
     def build_attention(self, layer: Layer) -> nn.Module:
-        return Attention(layer)
+        if (recurrence := layer.description.recurrence) is not None:
+            return RECURRENT[recurrence.kind](layer)
+        return Attention(layer) if layer.description.attention.latent is None else LatentAttention(layer)
 
     def build_mlp(self, layer: Layer) -> nn.Module:
         return MLP(layer) if layer.description.experts is None else MoE(layer)
@@ -168,9 +182,17 @@ class ModelProvider(Architecture):
 
     def check_tensor_parallel(self, tp: int) -> None:
         """Refuse a tensor-parallel size before any rank starts."""
-        sizes = [("num_heads", layer.attention.num_heads) for layer in self.layer_configs]
+        layers = self.layer_configs
+        sizes = [("num_heads", layer.attention.num_heads) for layer in layers if layer.attends]
+        sizes += [
+            ("recurrent_key_heads", layer.recurrence.num_key_heads) for layer in layers if layer.recurrence
+        ]
         sizes += [("shared_ffn_size", experts.shared_size) for experts in self.sparse_passes]
-        sizes += [("ffn_size", layer.mlp.size) for layer in self.layer_configs if layer.experts is None]
+        sizes += [
+            ("ffn_size", layer.mlp.size)
+            for layer in layers
+            if layer.experts is None and layer.branches != "attention"
+        ]
         common = math.gcd(*(size for _, size in sizes))
         fitting = [n for n in range(1, common + 1) if common % n == 0]
         for name, size in sizes:

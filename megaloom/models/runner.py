@@ -22,6 +22,8 @@ from megaloom.models.mixing_checks import MixingChecks
 from megaloom.models.stage_plan import Layer, StagePlan
 from megaloom.models.token_batch import TokenBatch
 
+_MOST_GRAPHS = 64  # Each kind of layer has a few, which in a hybrid is more than torch's own limit of 8.
+
 
 def random_scope(stage: StagePlan, microbatch: Microbatch, site: object) -> AbstractContextManager[None]:
     # Ranks that hold the same tokens must draw the same masks, and ranks that don't must not.
@@ -86,4 +88,5 @@ def _compiled(fullgraph: bool) -> Any:
     # Or dropout that the graph recomputes would draw from a generator that `random_scope` doesn't seed.
     seeded_by_us = functorch_config.patch(graphsafe_rng_functionalization=False)
     sized_by_routing = torch_private.dynamo_config.patch(capture_dynamic_output_shape_ops=True)
-    return seeded_by_us(sized_by_routing(compile_in_order(_call, fullgraph)))
+    for_every_kind = torch_private.dynamo_config.patch(recompile_limit=_MOST_GRAPHS)
+    return seeded_by_us(sized_by_routing(for_every_kind(compile_in_order(_call, fullgraph))))

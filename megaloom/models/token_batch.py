@@ -105,23 +105,36 @@ class TokenBatch(Microbatch):
         # Without sequence parallelism the ranks share one random stream, but their heads need different masks.
         stream = tp.rank if attention.dropout and tp.size > 1 and not tp.sequence_parallel else None
         dropout = attention.dropout if training else 0.0
-        scoring = Scoring(self.causal and memory is None, attention.window, attention.scale, dropout)
+        scoring = Scoring(
+            self.causal and memory is None, attention.window, attention.scale, dropout, attention.soft_cap
+        )
         bias = self.score_bias if memory is None else memory.score_bias
         own.cp = self.cp.with_usual(Usual(scoring, self.document_starts, bias, stream))
         return own
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, *, rotary: Rotary | None = None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        rotary: Rotary | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Attention as the layer's description says, under any layout, within documents, and with the KV cache.
 
         All are [sequences, this rank's tokens, this rank's heads, size], where the values may have a size of
-        their own. `rotary` turns queries and keys first, within what selective recompute repeats.
+        their own. `rotary` turns queries and keys first, within what selective recompute repeats. `sinks` has one
+        more score for each head's softmax.
         """
         # Attention with a stream of its own or over documents keeps no scores anyway.
         keeps_scores = self.cp.usual.stream is None and self.document_starts is None
         recompute = self.recomputes_attention and keeps_scores
         if recompute and self.cp.size == 1:
             plainly = dataclasses.replace(self, recomputes_attention=False)
-            return checkpoint(plainly.attend, query, key, value, rotary=rotary, use_reentrant=False)
+            return checkpoint(
+                plainly.attend, query, key, value, rotary=rotary, sinks=sinks, use_reentrant=False
+            )
         if rotary is not None:
             query, key = rotary.rotate(query), rotary.rotate(key)
         heads, kv_heads, tp = self._attention.num_heads, self._attention.num_kv_heads, self.tp
@@ -131,8 +144,8 @@ class TokenBatch(Microbatch):
             mine = torch.arange(query.shape[2], device=query.device) + tp.rank * query.shape[2]
             key, value = (each[:, :, mine // (heads // kv_heads) % key.shape[2]] for each in (key, value))
         if self.cache is not None:
-            return self.cache.attend(query, key, value, self.cp.usual.scoring)
-        return self.cp.attention(query, key, value, recompute=recompute)
+            return self.cache.attend(query, key, value, self.cp.usual.scoring, sinks)
+        return self.cp.attention(query, key, value, recompute=recompute, sinks=sinks)
 
     def _rotary_for(self, rope: RopeConfig) -> Rotary:
         if torch.compiler.is_compiling():

@@ -61,7 +61,7 @@ class Transformer(Stage):
         self.head.fuse, self.head.asks_smoothing = self.stage.compile, provider.label_smoothing > 0
 
     def _closing_norm(self) -> nn.Module:
-        return Norm(self.provider, self.stage.tp) if self.provider.norm_placement == "pre" else nn.Identity()
+        return Norm(self.provider, self.stage.tp) if self.provider.norm_placement != "post" else nn.Identity()
 
     def forward(self, inputs: tuple[Tensor, ...], microbatch: Microbatch) -> tuple[Tensor, ...]:
         batch = TokenBatch.of(microbatch, self.provider, self.stage, self._causal)
@@ -81,8 +81,9 @@ class Transformer(Stage):
         return hidden if self.positions is None else hidden + self.positions(microbatch)
 
     def _add_losses(self, hidden: Tensor, microbatch: TokenBatch) -> None:
-        self.provider.loss(self.final_norm(hidden), self.head, microbatch)
-        for predicted in () if self.mtp is None else self.mtp.predictions(hidden, microbatch):
+        normed = self.final_norm(hidden)
+        self.provider.loss(normed, self.head, microbatch)
+        for predicted in () if self.mtp is None else self.mtp.predictions(hidden, normed, microbatch):
             self.head.add_cross_entropy(microbatch, "mtp", *predicted, self.provider.label_smoothing)
 
     def run_layers(self, hidden: Tensor, microbatch: TokenBatch) -> Tensor:

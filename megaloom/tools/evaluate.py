@@ -35,7 +35,7 @@ def with_weights(config: Config, weights: str | None = None) -> Config:
     if weights is None:
         return config
     config = with_own_tokenizer(config, Path(weights)) if is_run(weights) else config
-    return config.updated(model=read_model_section({"init_from": weights}, config.model))
+    return config.updated(model=read_model_section({"init_from": weights, "config_from": None}, config.model))
 
 
 def evaluate_saved(config: Config, split: str = "valid") -> dict[str, Any]:

@@ -13,7 +13,7 @@ from megaloom.core.checkpoint.source import TensorSource, some_of
 from megaloom.core.errors import UserError
 from megaloom.core.files import atomically, writing
 from megaloom.data.tokenizers.load import load_tokenizer
-from megaloom.models.building import built_in_base, parameter_shapes
+from megaloom.models.building import built_in_base, parameter_shapes, router_biases
 from megaloom.models.huggingface import Family
 from megaloom.models.huggingface.adapter import write_adapter
 from megaloom.models.huggingface.folder import CONFIG, GENERATION_CONFIG
@@ -37,12 +37,15 @@ def export(
     provider, shapes = saved.provider, _without_adapters(parameter_shapes(saved.provider))
     family = _family_that_expresses(provider, shapes)
     pieces = [piece for name, shape in shapes.items() for piece in family.pieces(name, shape, provider)]
+    for name, shape in router_biases(provider).items():
+        pieces += family.buffer_pieces(name, shape, provider)
+    pieces += family.repeated_pieces(shapes, provider)
     with _new_folder(folder) as draft:
         weights = _checked_weights(saved)
         if provider.lora is not None:
             weights = Merged(weights, provider.lora)
         dtype = dtype or _stored_dtype(weights)
-        size = write_weights(draft, weights, pieces, dtype, shard_bytes)
+        size = write_weights(draft, _WithBuffers(weights, saved.router_biases()), pieces, dtype, shard_bytes)
 
         tokenizer = None if (spec := saved.tokenizer()) is None else load_tokenizer(spec)
         usage = usage_of(saved)
@@ -80,6 +83,14 @@ def export_adapter(saved: SavedModel, folder: Path, dtype: torch.dtype | None = 
             write_tokenizer(draft, load_tokenizer(spec), saved, usage_of(saved))
     owner = base or "the weights that the run started from, which are no Hugging Face model"
     return f"Wrote {folder}: {size / 1e6:,.1f} MB of adapters for {owner}."
+
+
+class _WithBuffers:
+    def __init__(self, weights: TensorSource, buffers: dict[str, torch.Tensor]) -> None:
+        self._weights, self._buffers, self.shapes = weights, buffers, weights.shapes
+
+    def read(self, name: str, box: tuple[slice, ...]) -> torch.Tensor:
+        return self._buffers[name][box] if name in self._buffers else self._weights.read(name, box)
 
 
 def _with_usage(
@@ -121,6 +132,9 @@ def _family_that_expresses(provider: ModelProvider, shapes: Shapes) -> Family:
     owner = family_owner(kind)
     if homeless := [name for name, shape in shapes.items() if not family.pieces(name, shape, provider)]:
         raise UserError(f"{refusal} the parameters {some_of(homeless)}.")
+    biases = router_biases(provider).items()
+    if homeless := [name for name, shape in biases if not family.buffer_pieces(name, shape, provider)]:
+        raise UserError(f"{refusal} the router's bias, {some_of(homeless)}, from model.router_bias_rate.")
     for method in ("build_model", "build_block", "build_attention", "build_mlp"):
         if getattr(kind, method) is not getattr(owner, method):
             raise UserError(
@@ -138,12 +152,15 @@ def _family_that_expresses(provider: ModelProvider, shapes: Shapes) -> Family:
         read_back = validate(owner, family.read_config(family.write_config(provider)), "model")
     except (UserError, ValueError) as error:
         raise UserError(f"{refusal} this model. In that family: {error}") from None
+    is_idle = {
+        "max_positions": provider.positions not in ("rope", "learned"),
+        "ffn_size": all(layer.experts for layer in provider.layer_configs),
+    }
     for name in owner.shape_fields():
         ours, theirs = getattr(provider, name), getattr(read_back, name)
-        is_idle = name == "max_positions" and provider.positions not in ("rope", "learned")
-        if ours != theirs and not is_idle:
+        if ours != theirs and not is_idle.get(name):
             raise UserError(f"{refusal} model.{name}={ours}. It would run with {name}={theirs}.")
-    for index in range(provider.num_layers):
+    for index in range(provider.num_layers + provider.mtp_blocks):
         ours, theirs = (at_inference(model.layer_config(index)) for model in (provider, read_back))
         for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
             raise UserError(

@@ -65,7 +65,7 @@ def build_model(config: Config, state: ParallelState, defer: bool = False) -> Lo
 
     owners = stage_owners(parallel.schedule, parallel.pp, parallel.vpp)
     model = build_local_model(build, owners, state, seed=config.seed, dtype=dtype, defer=defer)
-    if config.model.sparse_passes and mlps == {MLP}:
+    if config.model.sparse_passes and mlps - {type(None)} == {MLP}:
         raise UserError(
             f"model.num_experts={config.model.num_experts} has no effect, since the provider builds a plain MLP in "
             "every layer. Build MoE(layer) where is_sparse(layer.index), or set the key to 0."

@@ -13,6 +13,7 @@ from megaloom.core.device.stand_in import is_stand_in
 from megaloom.core.device.tuning import limit_cached_kernels, tune_process
 from megaloom.core.errors import UserError
 from megaloom.core.kernels.flash_versions import use_newest
+from megaloom.core.kernels.recurrence_libraries import Kind, use_installed
 from megaloom.core.state import ParallelState
 from megaloom.training import launch
 from megaloom.training.config.checks import DTYPES, check_run, with_device_choices, with_model_sizes
@@ -46,6 +47,7 @@ def joined(config: Config) -> Iterator[tuple[Config, ParallelState]]:
         try:
             config = with_device_choices(config, device)
             _choose_flash_attention(config, state)
+            _choose_recurrent_kernels(config, state)
             yield _with_micro_batch(config, state), state
         except BaseException:
             # Other ranks may be inside a collective, and tearing a group down would then hang or fail them.
@@ -58,12 +60,23 @@ def joined(config: Config) -> Iterator[tuple[Config, ParallelState]]:
 def _choose_flash_attention(config: Config, state: ParallelState) -> None:
     if state.device.type != "cuda" or is_stand_in(state.device) or not settings.current().newest_flash:
         return
-    layers = [layer.attention for layer in config.model.layer_configs]
+    layers = [layer.attention for layer in config.model.layer_configs if layer.attends]
     if config.train.deterministic or any(layer.dropout for layer in layers):
         return
     sizes = (layer.head_size for layer in layers)
     if (why_not := use_newest(state.device, DTYPES[config.train.precision], sizes)) and not state.world.rank:
         warn(why_not)
+
+
+def _choose_recurrent_kernels(config: Config, state: ParallelState) -> None:
+    layers = [layer.recurrence for layer in config.model.layer_configs if layer.recurrence]
+    is_allowed = settings.current().recurrent_kernels and not config.train.deterministic
+    if state.device.type != "cuda" or is_stand_in(state.device) or not is_allowed:
+        layers = []
+    kinds = (Kind(layer.kind == "gated_delta_net", layer.key_size, layer.value_size) for layer in layers)
+    for why_not in use_installed(state.device, DTYPES[config.train.precision], kinds):
+        if not state.world.rank:
+            warn(why_not)
 
 
 def _with_micro_batch(config: Config, state: ParallelState) -> Config:

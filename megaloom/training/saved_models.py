@@ -5,14 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
 
 from megaloom.core import comm
-from megaloom.core.checkpoint import Checkpoint, open_checkpoint
+from megaloom.core.checkpoint import Checkpoint, boxes, open_checkpoint
 from megaloom.core.checkpoint.buffers import read_buffers
+from megaloom.core.checkpoint.index import BUFFERS
 from megaloom.core.checkpoint.source import TensorSource, load_weights, some_of
 from megaloom.core.checkpoint.store import candidates, first_sound
 from megaloom.core.errors import UserError, either
@@ -21,15 +24,16 @@ from megaloom.core.optimizer import DistributedOptimizer
 from megaloom.core.state import ParallelState
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
-from megaloom.models.building import parameter_shapes
+from megaloom.models.building import parameter_shapes, router_biases
 from megaloom.models.families.registry import BUILT_IN, provider_name
 from megaloom.models.grown import Grown
 from megaloom.models.huggingface import Family
 from megaloom.models.huggingface.folder import CONFIG, Folder
+from megaloom.models.huggingface.stored import check_quantization
 from megaloom.models.huggingface.usage import Usage
 from megaloom.models.huggingface.weights import HuggingFaceWeights
 from megaloom.models.layers.lora import LoRA, Merged, is_adapter
-from megaloom.models.provider import ModelProvider, family_owner
+from megaloom.models.provider import SOURCES, ModelProvider, family_owner
 from megaloom.training.config import config_file
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -63,6 +67,10 @@ class SavedModel(ABC):
     def weights(self, shapes: Shapes, group: comm.Group | None = None) -> TensorSource:
         """`shapes` are the parameters of the model to fill. The ranks of `group` share the checking."""
 
+    @abstractmethod
+    def router_biases(self) -> dict[str, Tensor]:
+        """Those that go with the last call of `weights`."""
+
     def stated(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Without the nulls that leave a size to the saved model. One that turns a feature off stays."""
         left_open = {
@@ -83,7 +91,7 @@ class SavedModel(ABC):
                 saved = getattr(self.provider, name)
                 if name == "vocab_size" and value > saved:
                     self._check_growth(value, given.get("lora", self.provider.lora))
-                elif value != saved:
+                elif value != saved and (name, value) != ("mtp_depth", 0):
                     raise UserError(
                         f"model.{name}={value} contradicts {self.name}, whose weights are for {name}={saved}. "
                         "Leave the key out, or give it that value."
@@ -126,12 +134,13 @@ class SavedModel(ABC):
         """
         shapes = {name: spec.shape for name, spec in model.specs.items()}
         tables = self._tables_to_grow(shapes, vocab_size)
-        weights = self.weights({**shapes, **tables}, state.host)
+        dropped = self._dropped_mtp(shapes)
+        weights = self.weights({**shapes, **tables, **dropped}, state.host)
         if self.provider.lora is not None and not any(map(is_adapter, model.specs)):
             weights = Merged(weights, self.provider.lora)
         if tables:
             weights = Grown(weights, {name: shapes[name] for name in tables})
-        if unused := [name for name in weights.shapes if name not in model.specs]:
+        if unused := [name for name in weights.shapes if name not in model.specs and name not in dropped]:
             raise UserError(f"{self.name} holds {printable(some_of(unused))}, which the model lacks.")
         new = {name for name in model.specs.keys() - weights.shapes.keys() if allow_new or is_adapter(name)}
         specs = {name: spec for name, spec in model.specs.items() if name not in new}
@@ -140,8 +149,19 @@ class SavedModel(ABC):
         self._load_buffers(model, state)
         return [name for name in model.specs if name in new and not is_adapter(name)]
 
-    def _load_buffers(self, model: LocalModel[Any], state: ParallelState) -> None:  # noqa: B027
-        """Only a run saves any."""
+    def _load_buffers(self, model: LocalModel[Any], state: ParallelState) -> None:
+        biases = self.router_biases()
+        for name, buffer in (each for stage in model.stages.values() for each in stage.named_buffers()):
+            if name in biases:
+                buffer.copy_(biases[name])
+
+    def _dropped_mtp(self, shapes: Shapes) -> Shapes:
+        """The saved blocks of multi-token prediction, if the model does without."""
+        if not self.provider.mtp_depth or any(name.startswith("mtp.") for name in shapes):
+            return {}
+        return {
+            name: shape for name, shape in parameter_shapes(self.provider).items() if name.startswith("mtp.")
+        }
 
     def _tables_to_grow(self, shapes: Shapes, vocab_size: int | None) -> Shapes:
         """The saved shapes of those parameters that have a row for each token."""
@@ -155,12 +175,16 @@ class SavedModel(ABC):
 
 
 class HuggingFaceModel(SavedModel):
-    def __init__(self, name: str, kind: type[ModelProvider] | None) -> None:
+    def __init__(self, name: str, kind: type[ModelProvider] | None, shape_only: bool = False) -> None:
         self.name, self._folder = name, Folder(name)
         model_type = self._folder.config.get("model_type")
         known = [*([kind] if kind else []), *BUILT_IN.values()]
         families = [(provider, provider.huggingface) for provider in known if provider.huggingface]
-        matching = [(provider, family) for provider, family in families if family.model_type == model_type]
+        matching = [
+            (provider, family)
+            for provider, family in families
+            if model_type in (family.model_type, *family.other_types)
+        ]
         if not matching:
             types = sorted({family.model_type for _, family in families})
             raise UserError(
@@ -169,9 +193,14 @@ class HuggingFaceModel(SavedModel):
             )
         owner, self._family = family_owner(matching[0][0]), matching[0][1]
         try:
-            fields = config_file.validate(owner, self._family.read_config(self._folder.config)).model_dump()
+            if not shape_only:
+                check_quantization(self._folder.config)
+            stated = config_file.validate(owner, self._family.read_config(self._folder.config))
         except UserError as error:
             raise UserError(f"{name}, {CONFIG}: {printable(error)}") from None
+        fields = stated.model_dump()
+        if not shape_only:
+            fields["mtp_depth"] = self._family.stored_mtp_depth(cache(self._folder.tensor_names), stated)
         self.provider = _saved_provider(name, provider_name(owner), fields, kind or owner)
 
     def tokenizer(self) -> str | None:
@@ -179,21 +208,30 @@ class HuggingFaceModel(SavedModel):
 
     @property
     def usage(self) -> Usage:
-        return Usage.of(self._folder)
+        return Usage.of(self._folder, self._family.text_config(self._folder.config))
+
+    @property
+    def is_multimodal(self) -> bool:
+        return "text_config" in self._folder.config
 
     @property
     def unknown_keys(self) -> list[str]:
         return self._family.unknown_keys(self._folder.config)
 
     def huggingface_config(self, family: Family) -> dict[str, Any]:
-        own = self._folder.config
+        own = self._family.text_config(self._folder.config)
         written = family.write_config(self.provider)
         # One that the source leaves out has transformers' default, which need not be ours.
         kept = {key: value for key, value in written.items() if key not in family.training_keys()}
         return kept | {key: own[key] for key in family.training_keys() if key in own}
 
     def weights(self, shapes: Shapes, group: comm.Group | None = None) -> TensorSource:
-        return HuggingFaceWeights(self._folder, self._family, self.provider, shapes)
+        self._biases = router_biases(self.provider)
+        self._weights = HuggingFaceWeights(self._folder, self._family, self.provider, shapes, self._biases)
+        return self._weights
+
+    def router_biases(self) -> dict[str, Tensor]:
+        return {name: self._weights.read(name, boxes.whole(shape)) for name, shape in self._biases.items()}
 
 
 class SavedRun(SavedModel):
@@ -239,6 +277,9 @@ class SavedRun(SavedModel):
         self.checkpoint = open_checkpoint(self._path, group)
         return self.checkpoint.weights
 
+    def router_biases(self) -> dict[str, Tensor]:
+        return {name: self.checkpoint.section(BUFFERS).read(name) for name in router_biases(self.provider)}
+
     def _load_buffers(self, model: LocalModel[Any], state: ParallelState) -> None:
         read_buffers(self.checkpoint, model, state)
 
@@ -249,10 +290,12 @@ def is_run(name: str) -> bool:
     return bool(name) and os.path.isdir(path) and not os.path.lexists(path / CONFIG)
 
 
-def open_saved_model(name: str, kind: type[ModelProvider] | None = None) -> SavedModel:
+def open_saved_model(
+    name: str, kind: type[ModelProvider] | None = None, shape_only: bool = False
+) -> SavedModel:
     """Read the config of a run, a checkpoint, or a Hugging Face name or folder. No weights are read yet.
 
-    `kind` is the provider that the user named, if any.
+    `kind` is the provider that the user named, if any. With `shape_only`, the folder need have no weights.
     """
     path = Path(name).expanduser()
     if is_run(name):
@@ -263,7 +306,7 @@ def open_saved_model(name: str, kind: type[ModelProvider] | None = None) -> Save
         if any(path.glob("model*.safetensors")):
             raise UserError(f"{name} has weights but no {CONFIG}. Copy the whole Hugging Face folder.")
         return SavedRun(name, kind)
-    return HuggingFaceModel(name, kind)
+    return HuggingFaceModel(name, kind, shape_only)
 
 
 def _saved_provider(
@@ -278,5 +321,5 @@ def _saved_provider(
         raise UserError(
             f"{name} sets model.{printable(unknown[0])}, which this release lacks. Upgrade megaloom."
         )
-    kept = kind.model_fields.keys() - kind.training_fields - {"init_from"}
+    kept = kind.model_fields.keys() - kind.training_fields - set(SOURCES)
     return config_file.validate(kind, {key: value for key, value in fields.items() if key in kept}, "model")

@@ -18,7 +18,7 @@ from megaloom.core.pipeline.executor import Executor, Timed
 from megaloom.core.pipeline.schedules import build_schedule
 from megaloom.core.state import ParallelState
 from megaloom.models.families.registry import BUILT_IN
-from megaloom.models.layers.attention import Attention
+from megaloom.models.mixing_checks import MIXERS
 from megaloom.training import batch_checks
 from megaloom.training.build import build_model, build_optimizer
 from megaloom.training.config.checks import DTYPES, keeps_fp8_weights
@@ -51,7 +51,7 @@ class Trainer:
         self._round_size = config.train.micro_batch * state.dp.size
         self.microbatches = config.train.global_batch_size // self._round_size
         modules = (module for stage in self.model.stages.values() for module in stage.modules())
-        self._attends = any(type(module) is Attention for module in modules)
+        self._attends = any(type(module) in MIXERS for module in modules)
         self._may_differ = type(self.provider) not in BUILT_IN.values()
         self.tokens_seen = 0
         """By this data-parallel rank, in training."""

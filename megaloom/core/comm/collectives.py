@@ -78,6 +78,8 @@ def all_to_all(
     sizes = [None if rows is None else [n * width for n in rows] for rows in (received_rows, sent_rows)]
 
     def start(received: Tensor, sent: Tensor) -> Work:
+        if _on_gloo(sent, group):
+            return gloo.all_to_all(received, sent, sizes, group)
         return Work([dist.all_to_all_single(received, sent, sizes[0], sizes[1], group.handle, async_op=True)])
 
     if group.size > 1 and group.recorder is None and settings.current().checked_comm:

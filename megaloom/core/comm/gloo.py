@@ -1,7 +1,7 @@
 """What gloo needs: direct transfers, which are faster than its own collectives, and guards against its faults."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
 import torch.distributed as dist
@@ -40,6 +40,21 @@ def reduce_scatter(shard: Tensor, whole: Tensor, group: Group) -> Work:
             shard.add_(part)
 
     return _kept(Work(pending, add_up))
+
+
+def all_to_all(received: Tensor, sent: Tensor, sizes: Sequence[Sequence[int] | None], group: Group) -> Work:
+    """`sizes` are those of the two tensors' parts, or None for equal ones.
+
+    gloo's own sends before it receives. Its notice that it is ready to receive then queues behind its data, and the
+    two directions of a link take turns.
+    """
+    incoming, outgoing = (
+        flat.split(list(parts or [len(flat) // group.size] * group.size))
+        for flat, parts in zip((received, sent), sizes, strict=True)
+    )
+    pending = [work for peer in _peers(group) for work in _swap(outgoing[peer], incoming[peer], peer, group)]
+    incoming[group.rank].copy_(outgoing[group.rank])
+    return _kept(Work(pending))
 
 
 def unrecorded(name: str, start: Callable[P, Work]) -> Callable[P, Work]:

@@ -64,6 +64,26 @@ class ContextParallel:
     def sum(self, counts: Tensor) -> Tensor:
         return counts if self.size == 1 else Paired.apply(counts, "all_reduce", "keep", self.key)
 
+    def own_heads(self, heads: Tensor) -> Tensor:
+        """This rank's share of [heads, ...], as `to_heads` deals them out."""
+        return self._by_rank(heads, 0)[self.group.rank]
+
+    def to_heads(self, mine: Tensor) -> Tensor:
+        """From [sequences, this rank's tokens, heads, ...] to whole sequences, with this rank's share of the heads.
+
+        This is the all-to-all of Ulysses (Jacobs et al. 2023, arXiv:2309.14509).
+        """
+        if self.size == 1:
+            return mine
+        self.mixing.has_happened = True
+        return split.join(self._trade(self._by_rank(mine, 2)))
+
+    def to_tokens(self, whole: Tensor) -> Tensor:
+        """The inverse of `to_heads`."""
+        if self.size == 1:
+            return whole
+        return self._trade(split.deal(whole, self.size)).movedim(0, 2).flatten(2, 3)
+
     def attention(
         self,
         query: Tensor,
@@ -75,6 +95,7 @@ class ContextParallel:
         bias: Tensor | None = _AS_USUAL,
         stream: int | None = _AS_USUAL,
         recompute: bool = False,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Attention for this rank's tokens. `document_starts` counts over whole sequences.
 
@@ -98,20 +119,18 @@ class ContextParallel:
             if scoring.dropout or not scoring.causal:
                 raise UserError(f"parallel.context_parallel=ring can't do {scoring}. Use all_to_all.")
             if scoring.window is not None and scoring.window < query.shape[1] * self.size:
-                return self._within_window(query, key, value, scoring, document_starts, kernel)
+                return self._within_window(
+                    query, key, value, scoring, document_starts, partial(kernel, sinks=sinks)
+                )
             *heads, scoring = with_one_size(query, key, value, scoring)
-            output = RingAttention.apply(*heads, document_starts, self.key, scoring.scale)
+            output = RingAttention.apply(
+                *heads, sinks, document_starts, self.key, scoring.scale, scoring.soft_cap
+            )
             return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]]
-        if self.size > 1:
-            # Ulysses (Jacobs et al. 2023, arXiv:2309.14509): whole sequences, with a share of the heads.
-            if (copies := self.size // math.gcd(key.shape[2], self.size)) > 1:
-                key, value = key.repeat_interleave(copies, 2), value.repeat_interleave(copies, 2)
-            by_rank = (heads.unflatten(2, (self.size, -1)).movedim(2, 0) for heads in (query, key, value))
-            query, key, value = (split.join(self._trade(heads)) for heads in by_rank)
-        output = kernel(query, key, value, scoring, document_starts=document_starts, bias=bias, stream=stream)
-        if self.size == 1:
-            return output
-        return self._trade(split.deal(output, self.size)).movedim(0, 2).flatten(2, 3)
+        query, key, value = self.to_heads(query), self.to_heads(key), self.to_heads(value)
+        sinks = None if sinks is None else self.own_heads(sinks)
+        options: dict[str, Any] = {"document_starts": document_starts, "bias": bias, "stream": stream}
+        return self.to_tokens(kernel(query, key, value, scoring, sinks=sinks, **options))
 
     def _within_window(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, starts: Tensor | None, kernel: Any
@@ -130,3 +149,9 @@ class ContextParallel:
 
     def _trade(self, by_rank: Tensor) -> Tensor:
         return Paired.apply(by_rank, "all_to_all", "all_to_all", self.key)
+
+    def _by_rank(self, heads: Tensor, dim: int) -> Tensor:
+        """Heads that several ranks' groups share, as KV heads may be, go to each of them."""
+        if (copies := self.size // math.gcd(heads.shape[dim], self.size)) > 1:
+            heads = heads.repeat_interleave(copies, dim)
+        return heads.unflatten(dim, (self.size, -1)).movedim(dim, 0)

@@ -1,6 +1,7 @@
 """Ring attention (Liu et al. 2023, arXiv:2310.01889): K and V go round the ranks, each transfer beside a block."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from megaloom.core import comm
 from megaloom.core.context_parallel.split import chunks_of, starts_within
 from megaloom.core.kernels import block_attention
 from megaloom.core.kernels.block_attention import Visibility
+from megaloom.core.kernels.merged_attention import gradient_of_sinks
 from megaloom.core.kernels.numerics import wide
 from megaloom.core.tensor_parallel.mappings import find_group
 from megaloom.core.torch_private import EffectType
@@ -17,31 +19,49 @@ from megaloom.core.torch_private import EffectType
 class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(  # type: ignore[no-untyped-def]
-        ctx, query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, group: str, scale: float | None
+        ctx,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        starts: Tensor | None,
+        *options: Any,
     ) -> Tensor:
-        output, log_total = _forward(query, key, value, starts, group, scale)
-        ctx.save_for_backward(query, key, value, starts, output, log_total)
-        ctx.options = group, scale
+        """`options` are the group's key, the scale and the soft cap."""
+        output, log_total = _forward(query, key, value, sinks, starts, *options)
+        ctx.save_for_backward(sinks, query, key, value, starts, output, log_total)
+        ctx.options = options
         return output
 
     @staticmethod
     def backward(ctx, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[no-untyped-def]
-        grad_query, grad_pair = _backward(grad, *ctx.saved_tensors, *ctx.options)
-        return grad_query, grad_pair[0], grad_pair[1], None, None, None
+        sinks, *saved = ctx.saved_tensors
+        grad_query, grad_pair = _backward(grad, *saved, *ctx.options)
+        grad_sinks = None if sinks is None else gradient_of_sinks(sinks, grad, *saved[-2:])
+        return grad_query, grad_pair[0], grad_pair[1], grad_sinks, *[None] * 4
 
 
 @torch.library.custom_op("megaloom::ring_attention", mutates_args=())
 def _forward(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, ring: str, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    starts: Tensor | None,
+    ring: str,
+    scale: float | None,
+    soft_cap: float | None,
 ) -> tuple[Tensor, Tensor]:
     group = find_group(ring)
     output = query.new_zeros(query.shape, dtype=wide(query.dtype))
     log_total = output.new_full(query.shape[:3], -torch.inf)
+    if sinks is not None:
+        log_total.copy_(sinks)
     for source, pair in _circulate(torch.stack([key, value]), group):
         # A rank's own keys come first, so each query's log-sum-exp is finite from its first block on.
         for queries, keys, sees in _blocks(query, starts, source, group):
             block = query[:, queries], pair[0, :, keys], pair[1, :, keys]
-            term, log_term = block_attention.forward(*block, sees, scale)
+            term, log_term = block_attention.forward(*block, sees, scale, soft_cap)
             merged = torch.logaddexp(log_total[:, queries], log_term)
             output[:, queries].lerp_(term.to(output.dtype), (log_term - merged).exp()[..., None])
             log_total[:, queries] = merged
@@ -64,6 +84,7 @@ def _backward(
     log_total: Tensor,
     ring: str,
     scale: float | None,
+    soft_cap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of a pair of keys and values follows it round the ring, and so ends at its owner."""
     group = find_group(ring)
@@ -74,7 +95,7 @@ def _backward(
         for queries, keys, sees in _blocks(query, starts, source, group):
             block = query[:, queries], pair[0, :, keys], pair[1, :, keys]
             merged = output[:, queries], log_total[:, queries]
-            terms = block_attention.backward(grad[:, queries], *block, *merged, sees, scale)
+            terms = block_attention.backward(grad[:, queries], *block, *merged, sees, scale, soft_cap)
             for total, term in zip((grad_query[:, queries], *grad_pair[:, :, keys]), terms, strict=True):
                 total.add_(term)
         arriving.wait()

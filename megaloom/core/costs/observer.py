@@ -15,7 +15,8 @@ from megaloom.core.torch_private import OpOverload, TorchDispatchMode, kernel_of
 Replay = Callable[[tuple[Any, ...]], Any]
 """From an operation's arguments to its result."""
 
-_READ_VALUES = ("attention", "attention_backward")  # They loop over documents, and keep nothing.
+# They stand for one fused kernel, whichever way they take here.
+_KERNELS = ("attention", "attention_backward", "merged_attention", "merged_attention_backward")
 _COMPOSITE = ("matmul", "einsum")  # Inside an operation of ours, nothing has taken them apart yet.
 _NEEDS_VALUES = ("meta tensor", "Meta tensors", "data-independent")  # How torch words it.
 _replays: dict[Hashable, Replay] = {}
@@ -34,7 +35,7 @@ class MetaObserver(TorchDispatchMode):
             return operation(*args, **kwargs)
         if operation.namespace == "c10d":
             result = self.communicate(operation, args)
-        elif name in _COMPOSITE or (operation.namespace == "megaloom" and name not in _READ_VALUES):
+        elif name in _COMPOSITE or (operation.namespace == "megaloom" and name not in _KERNELS):
             # The body holds GEMMs, collectives and temporaries, which the operation's shape rule would skip.
             key = f"Composite{'Implicit' if name in _COMPOSITE else 'Explicit'}Autograd"
             with self:

@@ -25,7 +25,7 @@ FORWARD, BACKWARD, WEIGHTS = range(3)
 
 # Where each GEMM has its left operand.
 GEMMS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
-GEMMS["_scaled_grouped_mm"] = 0
+GEMMS |= {"_scaled_grouped_mm": 0, "baddbmm_": 1}
 # These touch only a few rows of their largest operand.
 _INDEXING = ("embedding", "gather", "index", "index_select", "index_add_", "index_copy_", "scatter_add_")
 _ATTENTION_BACKWARD = 2.5  # Flash attention computes its scores again.

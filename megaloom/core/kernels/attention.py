@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megaloom.core.kernels import tracing, transformer_engine
+from megaloom.core.kernels import merged_attention, tracing, transformer_engine
 from megaloom.core.kernels.attention_kernels import (
     by_document,
     has_flash,
@@ -20,9 +20,9 @@ from megaloom.core.kernels.attention_kernels import (
     variable_length,
     whole_rows,
 )
+from megaloom.core.kernels.inner_autograd import recording
 from megaloom.core.kernels.scoring import Scoring
 from megaloom.core.randomness import seeded
-from megaloom.core.torch_private import DispatchKey, SetExcludeDispatchKeyGuard
 
 
 def attend(
@@ -34,11 +34,13 @@ def attend(
     document_starts: Tensor | None = None,
     bias: Tensor | None = None,
     stream: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`document_starts` counts over the flattened batch and ends with its length (int32 "cu_seqlens").
 
     Without them, `bias` is added to the scores, and broadcasts to [batch, heads, queries, keys].
     With a `stream`, dropout masks differ between callers that share a generator state but not the number.
+    `sinks` has one more score for each head's softmax.
     """
     assert bias is None or document_starts is None
     tracing.note_attention(query, key, value, scoring.causal, scoring.window)
@@ -47,15 +49,17 @@ def attend(
         scoring = scoring._replace(window=None)
     by_library, shares_masks = uses_transformer_engine(query, bias), scoring.dropout == 0 or stream is None
     is_ragged = document_starts is not None or scoring.window is not None
+    if sinks is not None or scoring.soft_cap is not None:
+        output = merged_attention.attend((query, key, value), scoring, document_starts, bias, sinks)
     # The library's module can't be traced, so a compiled block holds it as an opaque operation.
-    if by_library and shares_masks and not torch.compiler.is_compiling():
+    elif by_library and shares_masks and not torch.compiler.is_compiling():
         output = transformer_engine.attention(query, key, value, document_starts, scoring)
     elif not by_library and is_ragged and has_flash(query) and scoring.dropout == 0 and bias is None:
         output = variable_length(query, key, value, document_starts, scoring)
     elif not by_library and shares_masks and document_starts is None:
         output = whole_rows(query, key, value, bias, scoring)
     else:
-        output = _Replayed.apply(query, key, value, bias, document_starts, stream or 0, *scoring)
+        output = _Replayed.apply(query, key, value, bias, document_starts, stream or 0, *scoring[:4])
     return output if output.shape[-1] == size else output[..., :size]
 
 
@@ -97,12 +101,8 @@ class _Replayed(torch.autograd.Function):
 
 @contextmanager
 def _recording(heads: list[Tensor], bias: Tensor | None, learns_bias: bool, seed: Tensor) -> Iterator[Any]:
-    """Autograd inside an operation, where torch turns it off, and out of sight of any enclosing recompute."""
-    autograd = SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False)
-    keep_saved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with autograd, torch.enable_grad(), keep_saved, seeded(int(seed), device=heads[0].device):
-        leaves = [tensor.detach().requires_grad_() for tensor in heads]
-        yield *leaves, None if bias is None else bias.detach().requires_grad_(learns_bias)
+    with recording(*heads, bias) as leaves, seeded(int(seed), device=heads[0].device):
+        yield leaves if learns_bias or bias is None else (*leaves[:3], bias.detach())
 
 
 @torch.library.custom_op("megaloom::attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))

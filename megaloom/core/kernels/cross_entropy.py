@@ -21,14 +21,21 @@ def rows_per_chunk(tokens: int, width: int, like: Tensor) -> int:
     return max(-(-tokens // chunks), 1)
 
 
-def softmax_statistics(logits: Tensor, labels: Tensor, smoothing: float, fuse: bool) -> Tensor:
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """With a soft cap, they are in at least fp32."""
+    return logits if cap is None else (logits.to(wide(logits.dtype)) / cap).tanh() * cap
+
+
+def softmax_statistics(
+    logits: Tensor, labels: Tensor, smoothing: float, fuse: bool, cap: float | None = None
+) -> Tensor:
     """Per row: the log-sum-exp, the label's logit (0 if it is outside this slice), and the logits' sum."""
     if logits.shape[1] == 0:
         nothing = logits.new_zeros(len(logits), dtype=wide(logits.dtype))
         return torch.stack([nothing - torch.inf, nothing, nothing])
     if fuse:
-        return _fused(_statistics)(logits, labels, smoothing > 0)
-    by_block = [_statistics(logits[rows], labels[rows], smoothing > 0) for rows in _blocks(logits)]
+        return _fused(_statistics)(logits, labels, smoothing > 0, cap)
+    by_block = [_statistics(logits[rows], labels[rows], smoothing > 0, cap) for rows in _blocks(logits)]
     return torch.cat(by_block, dim=1)
 
 
@@ -40,16 +47,18 @@ def to_gradient_(
     smoothing: float,
     vocab: int,
     fuse: bool,
+    cap: float | None = None,
 ) -> None:
     """Overwrite `logits` with the gradient of the losses, each row's times its weight."""
     if fuse and logits.numel():
-        _fused(_to_gradient_)(logits, labels, log_total, weights, smoothing, vocab)
+        _fused(_to_gradient_)(logits, labels, log_total, weights, smoothing, vocab, cap)
         return
     for rows in _blocks(logits):
-        _to_gradient_(logits[rows], labels[rows], log_total[rows], weights[rows], smoothing, vocab)
+        _to_gradient_(logits[rows], labels[rows], log_total[rows], weights[rows], smoothing, vocab, cap)
 
 
-def _statistics(logits: Tensor, labels: Tensor, need_sum: bool) -> Tensor:
+def _statistics(logits: Tensor, labels: Tensor, need_sum: bool, cap: float | None) -> Tensor:
+    logits = capped(logits, cap)
     values = logits.to(wide(logits.dtype))
     inside, columns = _locate(labels, logits)
     picked = torch.where(inside, logits.gather(1, columns).to(values.dtype), 0)[:, 0]
@@ -57,11 +66,18 @@ def _statistics(logits: Tensor, labels: Tensor, need_sum: bool) -> Tensor:
 
 
 def _to_gradient_(
-    logits: Tensor, labels: Tensor, log_total: Tensor, weights: Tensor, smoothing: float, vocab: int
+    logits: Tensor,
+    labels: Tensor,
+    log_total: Tensor,
+    weights: Tensor,
+    smoothing: float,
+    vocab: int,
+    cap: float | None,
 ) -> None:
     if logits.numel() == 0:
         return
-    gradient = (logits - log_total[:, None]).exp_()
+    values = capped(logits, cap)
+    gradient = (values - log_total[:, None]).exp_()
     if smoothing:
         gradient -= smoothing / vocab
     if torch.compiler.is_compiling():
@@ -71,6 +87,8 @@ def _to_gradient_(
     else:
         inside, columns = _locate(labels, logits)
         gradient.scatter_add_(1, columns, inside.to(gradient.dtype) * (smoothing - 1))
+    if cap is not None:
+        gradient *= 1 - (values / cap).square()
     logits.copy_(gradient.mul_(weights[:, None]))
 
 

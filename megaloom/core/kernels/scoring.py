@@ -12,3 +12,5 @@ class Scoring(NamedTuple):
     scale: float | None = None
     """Default: 1 / √size."""
     dropout: float = 0.0
+    soft_cap: float | None = None
+    """The scores become cap × tanh(score / cap)."""

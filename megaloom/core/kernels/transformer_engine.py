@@ -125,7 +125,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, 
 def _attention(
     heads: int, size: int, kv_heads: int, is_packed: bool, is_cross: bool, scoring: Scoring
 ) -> Any:
-    causal, window, scale, dropout = scoring
+    causal, window, scale, dropout, _ = scoring
     masks = ("padding", "padding_causal") if is_packed else ("no_mask", "causal")
     return load().top.DotProductAttention(
         num_attention_heads=heads,

@@ -80,6 +80,7 @@ class VocabParallelHead(_VocabParallel):
     """Whether to compile the elementwise part of the loss."""
     asks_smoothing = False
     """Whether the config has label smoothing for the loss `lm`."""
+    _soft_cap: float | None = None
 
     def __init__(
         self,
@@ -95,10 +96,15 @@ class VocabParallelHead(_VocabParallel):
         rows = {"shape": (vocab_size,), "local_shape": (len(self.weight),)}
         self.bias = declare(replace(spec_of(self.weight), **rows, name=None, init=0.0)) if bias else None  # type: ignore[arg-type]
 
+    def cap_logits(self, cap: float | None) -> None:
+        """From now on they are cap × tanh(logit / cap), in the loss too."""
+        self._soft_cap = cap
+
     def forward(self, residual: Tensor) -> Tensor:
         """Whole logits, [tokens, vocabulary]. They are large, so prefer `add_cross_entropy` in training."""
         local = linear(residual, self.weight, self.tp, before=self.tp.entering)
         local = (local if self.bias is None else local + self.bias)[:, : self.length]
+        local = cross_entropy.capped(local, self._soft_cap)
         return self.tp.sum(F.pad(local, (self.start, self.vocab_size - self.start - self.length)))
 
     def add_cross_entropy(
@@ -153,7 +159,7 @@ class VocabParallelHead(_VocabParallel):
             padded = matmul(hidden[rows], self.weight.T)
             logits = (padded if self.bias is None else padded.add_(self.bias))[:, : self.length]
 
-            local = cross_entropy.softmax_statistics(logits, labels, smoothing, self.fuse)
+            local = cross_entropy.softmax_statistics(logits, labels, smoothing, self.fuse, self._soft_cap)
             by_rank = local.new_empty(self.tp.size, *local.shape)
             comm.all_gather(by_rank, local, self.tp.group).wait()
             log_total, (picked, summed) = by_rank[:, 0].logsumexp(0), by_rank[:, 1:].sum(0)
@@ -161,9 +167,8 @@ class VocabParallelHead(_VocabParallel):
             total += torch.where(weights != 0, losses * weights, 0).sum(dtype=torch.float64)
 
             if grad_hidden is not None:
-                cross_entropy.to_gradient_(
-                    logits, labels, log_total, weights * targets.scale, smoothing, self.vocab_size, self.fuse
-                )
+                how = (smoothing, self.vocab_size, self.fuse, self._soft_cap)
+                cross_entropy.to_gradient_(logits, labels, log_total, weights * targets.scale, *how)
                 padded[:, self.length :] = 0
                 grad_hidden[rows] = matmul(padded, self.weight)
             if grad_weight is not None:

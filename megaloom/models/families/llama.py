@@ -52,6 +52,11 @@ LLAMA = Family(
 )
 
 
+def llama_tensors(*without: str) -> list[Tensors]:
+    """Llama's rows, less those for the parts of a layer whose names begin like one of `without`."""
+    return [row for row in LLAMA.tensors if not row.ours.startswith(tuple(_OURS + part for part in without))]
+
+
 def llama_keys(*without: str, **defaults: float) -> list[Key]:
     """Llama's plain keys, less those of the fields in `without`, and with a family's own `defaults` by field."""
     keys = [key for key in LLAMA.keys if isinstance(key, Key) and key.ours not in without]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from megaloom.models.families.llama import LLAMA, LlamaProvider, llama_keys
+from megaloom.models.families.llama import LLAMA, LlamaProvider, llama_keys, llama_tensors
 from megaloom.models.huggingface import Key, RotaryKeys, Tensors
 from megaloom.models.huggingface.keys import BalanceKey
 
@@ -32,7 +32,7 @@ _MIXTRAL = replace(
         RotaryKeys(default_theta=1e6),
     ],
     tensors=[
-        *(row for row in LLAMA.tensors if not row.ours.startswith(_OURS)),
+        *llama_tensors("mlp."),
         Tensors(_OURS + "router", _THEIRS + "gate"),
         Tensors(_OURS + "up", _EXPERT + "w1", _EXPERT + "w3"),
         Tensors(_OURS + "down", _EXPERT + "w2"),

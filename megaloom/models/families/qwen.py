@@ -5,63 +5,104 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from megaloom.models.families.llama import LLAMA, LlamaProvider, llama_keys
+from megaloom.models.families.llama import LLAMA, LlamaProvider, llama_keys, llama_tensors
 from megaloom.models.families.mixtral import FUSED_EXPERTS
 from megaloom.models.huggingface import Key, Keys, RotaryKeys, Tensors
-from megaloom.models.huggingface.keys import BalanceKey
+from megaloom.models.huggingface.keys import (
+    SLIDING,
+    BalanceKey,
+    layers_of,
+    nullable,
+    read_full_layers,
+    unsupported,
+    whole_number,
+    write_layer_types,
+)
 
 _OURS, _THEIRS = "layers.{layer}.", "model.layers.{layer}."
 _EXPERT = _THEIRS + "mlp.experts.{expert}."
 _SIZES = {"max_positions": 32768, "vocab_size": 151936}
 _IDLE = ("sliding_window", "max_window_layers", "is_decoder")
 # Null means one KV head for each head, but a missing key means 32.
-_KV_HEADS = Keys(
-    lambda unread: {"num_kv_heads": unread.pop("num_key_value_heads", 32)},
-    lambda model: {"num_key_value_heads": model.num_kv_heads},
-)
+_KV_HEADS = nullable("num_key_value_heads", "num_kv_heads", 32)
 
 
 def _read_window(unread: dict[str, Any]) -> dict[str, Any]:
-    """The switch is idle where no layer gets a window. Otherwise it stays unread, and is refused."""
-    layers, first = unread.get("num_hidden_layers", 32), unread.get("max_window_layers", 28)
-    if unread.get("model_type") == "qwen3_moe":
-        has_layers = True
-    elif isinstance(kinds := unread.get("layer_types"), list):
-        has_layers = "sliding_attention" in kinds
-    else:
-        has_layers = not (isinstance(layers, int) and isinstance(first, int) and first >= layers)
-    if not has_layers or unread.get("sliding_window", 4096) is None:
-        unread.pop("use_sliding_window", None)
-    return {}
+    window = unread.get("sliding_window", 4096)
+    return (
+        {"sliding_window": window} if unread.pop("use_sliding_window", False) and window is not None else {}
+    )
 
 
-_WINDOW = Keys(_read_window, lambda _: {})
+def _write_window(model: Any) -> dict[str, Any]:
+    window = model.sliding_window
+    return {"use_sliding_window": window is not None} | ({"sliding_window": window} if window else {})
 
 
-def _read_experts(unread: dict[str, Any]) -> dict[str, Any]:
-    counts = [unread.pop(key, None) for key in ("num_local_experts", "num_experts")]
-    layers, every = unread.get("num_hidden_layers", 24), unread.pop("decoder_sparse_step", 1)
-    listed = unread.pop("mlp_only_layers", None) or []
-    return {
-        "num_experts": next((count for count in counts if count is not None), 128),
-        "dense_layers": [layer for layer in range(layers) if layer in listed or (layer + 1) % every],
-    }
+def _read_windowed_layers(unread: dict[str, Any]) -> dict[str, Any]:
+    if not (window := _read_window(unread)):
+        return {}
+    layers, first = layers_of(unread, 32), whole_number(unread, "max_window_layers", 28)
+    full = read_full_layers(unread, layers, SLIDING, lambda layer: layer < first)
+    return {} if len(full) == len(layers) else window | {"full_attention_layers": full}
 
 
-def _is_sparse(model: Any, layer: int) -> bool:
+def _write_windowed_layers(model: Any) -> dict[str, Any]:
+    return _write_window(model) | (write_layer_types(model, SLIDING) if model.sliding_window else {})
+
+
+def expert_keys(layers: int, experts: int) -> Keys:
+    """How many there are, and in which layers. The arguments are the family's defaults."""
+
+    def read(unread: dict[str, Any]) -> dict[str, Any]:
+        counts = [unread.pop(key, None) for key in ("num_local_experts", "num_experts")]
+        every, listed = (
+            whole_number(unread, "decoder_sparse_step", 1, 1),
+            unread.pop("mlp_only_layers", None) or [],
+        )
+        unread.pop("decoder_sparse_step", None)
+        if not isinstance(listed, list):
+            raise unsupported("mlp_only_layers", listed)
+        return {
+            "num_experts": next((count for count in counts if count is not None), experts),
+            "dense_layers": [
+                each for each in layers_of(unread, layers) if each in listed or (each + 1) % every
+            ],
+        }
+
+    return Keys(read, lambda model: {"num_experts": model.num_experts, "mlp_only_layers": model.dense_layers})
+
+
+def is_sparse(model: Any, layer: int) -> bool:
     return model.is_sparse(layer)
 
 
-def _is_dense(model: Any, layer: int) -> bool:
+def is_dense(model: Any, layer: int) -> bool:
     return not model.is_sparse(layer)
 
+
+QK_NORMS = [
+    Tensors(_OURS + "attention.query_norm", _THEIRS + "self_attn.q_norm"),
+    Tensors(_OURS + "attention.key_norm", _THEIRS + "self_attn.k_norm"),
+]
+SPARSE_MLP = [
+    Tensors(_OURS + "mlp.up", _THEIRS + "mlp.gate_proj", _THEIRS + "mlp.up_proj", when=is_dense),
+    Tensors(_OURS + "mlp.down", _THEIRS + "mlp.down_proj", when=is_dense),
+    Tensors(_OURS + "mlp.router", _THEIRS + "mlp.gate"),
+    Tensors(_OURS + "mlp.up", _EXPERT + "gate_proj", _EXPERT + "up_proj", when=is_sparse),
+    Tensors(_OURS + "mlp.down", _EXPERT + "down_proj", when=is_sparse),
+]
 
 _QWEN2 = replace(
     LLAMA,
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
-    keys=[_WINDOW, *llama_keys("bias", "num_kv_heads", ffn_size=22016, **_SIZES), RotaryKeys(), _KV_HEADS],
-    fixed_keys={"use_sliding_window": False},
+    keys=[
+        Keys(_read_windowed_layers, _write_windowed_layers),
+        *llama_keys("bias", "num_kv_heads", ffn_size=22016, **_SIZES),
+        RotaryKeys(),
+        _KV_HEADS,
+    ],
     ignored_keys=[*_IDLE, "attention_bias"],
     heads_divide_hidden=False,
 )
@@ -76,8 +117,7 @@ _QWEN3 = replace(
     ],
     tensors=[
         *LLAMA.tensors,
-        Tensors(_OURS + "attention.query_norm", _THEIRS + "self_attn.q_norm"),
-        Tensors(_OURS + "attention.key_norm", _THEIRS + "self_attn.k_norm"),
+        *QK_NORMS,
     ],
     ignored_keys=_IDLE,
 )
@@ -87,11 +127,8 @@ _QWEN3_MOE = replace(
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
     keys=[
-        _WINDOW,
-        Keys(
-            _read_experts,
-            lambda model: {"num_experts": model.num_experts, "mlp_only_layers": model.dense_layers},
-        ),
+        Keys(_read_window, _write_window),
+        expert_keys(layers=24, experts=128),
         *llama_keys("bias", num_layers=24, hidden_size=2048, num_kv_heads=4, ffn_size=6144, **_SIZES),
         RotaryKeys(),
         Key("moe_intermediate_size", "expert_ffn_size", 768),
@@ -100,12 +137,9 @@ _QWEN3_MOE = replace(
         BalanceKey(),
     ],
     tensors=[
-        *(row for row in _QWEN3.tensors if not row.ours.startswith(_OURS + "mlp.")),
-        Tensors(_OURS + "mlp.up", _THEIRS + "mlp.gate_proj", _THEIRS + "mlp.up_proj", when=_is_dense),
-        Tensors(_OURS + "mlp.down", _THEIRS + "mlp.down_proj", when=_is_dense),
-        Tensors(_OURS + "mlp.router", _THEIRS + "mlp.gate"),
-        Tensors(_OURS + "mlp.up", _EXPERT + "gate_proj", _EXPERT + "up_proj", when=_is_sparse),
-        Tensors(_OURS + "mlp.down", _EXPERT + "down_proj", when=_is_sparse),
+        *llama_tensors("mlp."),
+        *QK_NORMS,
+        *SPARSE_MLP,
     ],
     other_tensors=FUSED_EXPERTS,
 )

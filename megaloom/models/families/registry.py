@@ -10,11 +10,17 @@ from types import ModuleType
 from megaloom.core.errors import UserError, suggest
 from megaloom.core.randomness import derive_seed
 from megaloom.models.families.bert import BertProvider
+from megaloom.models.families.deepseek import DeepseekV3Provider
+from megaloom.models.families.gemma import Gemma3Provider
+from megaloom.models.families.glm import Glm4MoEProvider
 from megaloom.models.families.gpt import GPTProvider
+from megaloom.models.families.gpt_oss import GptOssProvider
 from megaloom.models.families.llama import LlamaProvider
 from megaloom.models.families.mistral import MistralProvider
 from megaloom.models.families.mixtral import MixtralProvider
+from megaloom.models.families.nemotron import NemotronHProvider
 from megaloom.models.families.qwen import Qwen2Provider, Qwen3MoEProvider, Qwen3Provider
+from megaloom.models.families.qwen_hybrid import Qwen3NextProvider, Qwen35MoEProvider, Qwen35Provider
 from megaloom.models.families.t5 import T5Provider
 from megaloom.models.provider import ModelProvider
 
@@ -26,6 +32,14 @@ BUILT_IN: dict[str, type[ModelProvider]] = {
     "qwen2": Qwen2Provider,
     "qwen3": Qwen3Provider,
     "qwen3_moe": Qwen3MoEProvider,
+    "qwen3_next": Qwen3NextProvider,
+    "qwen3_5": Qwen35Provider,
+    "qwen3_5_moe": Qwen35MoEProvider,
+    "deepseek_v3": DeepseekV3Provider,
+    "glm4_moe": Glm4MoEProvider,
+    "gemma3": Gemma3Provider,
+    "gpt_oss": GptOssProvider,
+    "nemotron_h": NemotronHProvider,
     "bert": BertProvider,
     "t5": T5Provider,
 }

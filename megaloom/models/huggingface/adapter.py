@@ -31,7 +31,9 @@ def write_adapter(
             modules.append(piece.theirs.removesuffix(".weight"))
             prefix, (rows, columns) = f"base_model.model.{modules[-1]}", piece.box
             factors.append(Counterpart(f"{prefix}.lora_A.weight", layer + A, (inner, columns)))
-            factors.append(Counterpart(f"{prefix}.lora_B.weight", layer + B, (rows, inner)))
+            factors.append(
+                Counterpart(f"{prefix}.lora_B.weight", layer + B, (rows, inner), order=piece.order)
+            )
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(objective),

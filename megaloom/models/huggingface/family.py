@@ -1,15 +1,19 @@
 """A family of Hugging Face models: one table of config keys and one of tensors, for both directions."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megaloom.core.checkpoint import boxes
 from megaloom.core.errors import UserError
-from megaloom.models.architecture import Architecture
+from megaloom.models.architecture import EMBEDDING, Architecture
 from megaloom.models.huggingface import idle_keys
-from megaloom.models.huggingface.keys import Key, Keys, RotaryKeys, unsupported
+from megaloom.models.huggingface.keys import Key, Keys, unsupported
 from megaloom.models.huggingface.names import Counterpart, Tensors, matches
+from megaloom.models.huggingface.rotary_keys import RotaryKeys
+from megaloom.models.huggingface.stored import QUANTIZATION
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,24 @@ class Family:
     """What the names lack in a file that was saved from the model without its head."""
     heads_divide_hidden: bool = True
     """Whether transformers insists on that, even where the head size is given."""
+    other_types: Mapping[str, str] = field(default_factory=dict)
+    """Further values of `model_type`, and their classes. Of a multimodal one, `text_config` is read."""
+    other_prefixes: Mapping[str, str] = field(default_factory=dict)
+    """How names begin in some files, such as multimodal ones, and what stands for that in the rows."""
+    unused_keys: Sequence[str] = ()
+    """Keys that transformers stores and never applies. They are passed over with a note."""
+    buffers: Sequence[Tensors] = ()
+    """Rows for the routers' biases."""
+    repeated_tensors: Mapping[str, str] = field(default_factory=dict)
+    """Their copies of our parameters in each `{layer}` of multi-token prediction. They are only written."""
+
+    def text_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The config of the text model, which in a multimodal folder is a section."""
+        section = config.get("text_config")
+        if config.get("model_type") not in self.other_types or not isinstance(section, dict):
+            return dict(config)
+        outer = ("architectures", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
+        return section | {key: value for key, value in config.items() if key in outer and value is not None}
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The provider's fields. A key that might change the model and that no row knows is refused."""
@@ -52,7 +74,8 @@ class Family:
         return [row.theirs for row in rows if row.ours in Architecture.training_fields]
 
     def _read(self, config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        unread = dict(config)
+        unread = self.text_config(config)
+        unused = [key for key in self.unused_keys if unread.pop(key, None)]
         fields: dict[str, Any] = {}
         origins: dict[str, str] = {}
         for row in self.keys:
@@ -61,17 +84,23 @@ class Family:
                 if fields.setdefault(name, value) != value:
                     raise UserError(f"megaloom does not implement {origins[name]} together with {origin}.")
                 origins[name] = origin
+        if (
+            (scaling := fields.get("rope_scaling"))
+            and scaling["type"] == "yarn"
+            and "max_positions" in fields
+        ):
+            scaling.setdefault("original_max_positions", fields["max_positions"])
 
         classes = unread.pop("architectures", None) or []
         # The bare model, such as LlamaModel, is whole where the head is tied.
         names = (self.architecture, f"{self.model_type}Model", f"{self.model_type}WithLMHeadModel")
-        same = {name.lower().replace("_", "") for name in names}
+        same = {name.lower().replace("_", "") for name in (*names, *self.other_types.values())}
         if not isinstance(classes, list) or {str(name).lower().replace("_", "") for name in classes} - same:
             raise unsupported("architectures", classes, f"For this family it has {self.architecture}.")
         for key, only in {"is_causal": True, **self.fixed_keys}.items():
             if (value := unread.pop(key, only)) not in (only, None):
                 raise unsupported(key, value)
-        known = (*idle_keys.BOOKKEEPING, *idle_keys.GENERATION, *self.ignored_keys)
+        known = (QUANTIZATION, *idle_keys.BOOKKEEPING, *idle_keys.GENERATION, *self.ignored_keys)
         unknown = [
             key
             for key, value in unread.items()
@@ -81,7 +110,7 @@ class Family:
             if not idle_keys.is_unknown_to_transformers(key, config):
                 way_out = "If it doesn't change the model, remove it from a copy of the folder."
                 raise unsupported(key, unread[key], way_out)
-        return fields, unknown
+        return fields, unused + unknown
 
     def write_config(self, model: Architecture) -> dict[str, Any]:
         config: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
@@ -93,3 +122,28 @@ class Family:
     def pieces(self, name: str, shape: tuple[int, ...], model: Architecture) -> list[Counterpart]:
         """The tensors that make up one of our parameters. Empty if the family has no place for it."""
         return [piece for row in self.tensors for piece in row.pieces(name, shape, model)]
+
+    def buffer_pieces(self, name: str, shape: tuple[int, ...], model: Architecture) -> list[Counterpart]:
+        return [
+            replace(piece, is_buffer=True) for row in self.buffers for piece in row.pieces(name, shape, model)
+        ]
+
+    def repeated_pieces(
+        self, shapes: Mapping[str, tuple[int, ...]], model: Architecture
+    ) -> list[Counterpart]:
+        pieces = []
+        for layer in range(model.num_layers, model.num_layers + model.mtp_blocks):
+            for theirs, ours in self.repeated_tensors.items():
+                name = ours if ours in shapes else EMBEDDING  # A tied head
+                pieces.append(Counterpart(theirs.format(layer=layer), name, boxes.whole(shapes[name])))
+        return pieces
+
+    def stored_mtp_depth(self, names: Callable[[], Collection[str]], model: Architecture) -> int:
+        """Only the files tell: transformers keeps the key when it drops those blocks, and some makers write none."""
+        size, found = model.hidden_size, set[str]()
+        for depth in itertools.count():
+            pieces = self.pieces(f"mtp.depths.{depth}.mix", (size, 2 * size), model)
+            if not pieces or pieces[0].theirs in found or pieces[0].theirs not in names():
+                break
+            found.add(pieces[0].theirs)
+        return len(found)

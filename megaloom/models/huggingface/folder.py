@@ -9,6 +9,7 @@ from typing import Any
 from megaloom.core import hub
 from megaloom.core.errors import UserError
 from megaloom.core.paths import is_there
+from megaloom.models.huggingface.stored import tensors_in
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -79,15 +80,24 @@ class Folder:
                 f"{self.name} has neither {WEIGHTS} nor {INDEX}{offline}. Pickled weights (.bin, .pt) are not "
                 "read, since that can run code: load them with transformers and call save_pretrained()."
             )
-        files = self.read_json(INDEX).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-            raise UserError(f"{self.path / INDEX} has no weight_map from tensor names to file names.")
         paths = []
-        for file in dict.fromkeys(files.values()):
+        for file in dict.fromkeys(self._index().values()):
             if (path := self.find(file)) is None:
                 raise UserError(f"{self.name} lacks {file!r}, which its index lists{offline}.")
             paths.append(path)
         return paths
+
+    def tensor_names(self) -> list[str]:
+        """From the index where there is one, so that no weights are fetched."""
+        if self.find(WEIGHTS) is None and self.find(INDEX) is not None:
+            return list(self._index())
+        return [name for path in self.weight_files() for name, _ in tensors_in(path)]
+
+    def _index(self) -> dict[str, str]:
+        files = self.read_json(INDEX).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+            raise UserError(f"{self.path / INDEX} has no weight_map from tensor names to file names.")
+        return files
 
 
 def _open_repository(name: str) -> hub.Repository:

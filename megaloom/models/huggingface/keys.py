@@ -23,6 +23,8 @@ PLAIN_ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
+FULL, SLIDING = "full_attention", "sliding_attention"
+_MOST_LAYERS = 10_000
 
 
 def unsupported(key: str, value: object, way_out: str = "") -> UserError:
@@ -78,51 +80,46 @@ class Keys:
     write: Callable[[Any], dict[str, Any]]
 
 
-_SCALING_KEYS = {
-    "linear": {"factor": "factor"},
-    "llama3": {
-        "factor": "factor",
-        "low_freq_factor": "low_freq_factor",
-        "high_freq_factor": "high_freq_factor",
-        "original_max_position_embeddings": "original_max_positions",
-    },
-}
+def nullable(theirs: str, ours: str, default: Any) -> Keys:
+    """For a key whose null turns something off, where a missing one means `default`."""
+    return Keys(
+        lambda unread: {ours: unread.pop(theirs, default)}, lambda model: {theirs: getattr(model, ours)}
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class RotaryKeys:
-    """RoPE's keys: `rope_parameters`, or before transformers 5 `rope_theta` and `rope_scaling`."""
+def whole_number(unread: Mapping[str, Any], key: str, default: int, least: int = 0) -> int:
+    """For a row that computes with a key. It stays unread."""
+    value = default if unread.get(key) is None else unread[key]
+    if type(value) is not int or value < least:
+        raise UserError(f"{key}={json.dumps(value)} must be a whole number, and at least {least}.")
+    return value
 
-    default_theta: float = 10000.0
 
-    def read(self, unread: dict[str, Any]) -> dict[str, Any]:
-        section = "rope_scaling" if unread.get("rope_scaling") else "rope_parameters"
-        given = {name: unread.pop(name, None) or {} for name in ("rope_scaling", "rope_parameters")}[section]
-        if not isinstance(given, dict):
-            raise unsupported(section, given)
-        beside = {name: unread.pop(name, None) for name in ("rope_theta", "partial_rotary_factor")}
-        rope = {name: value for name, value in (beside | given).items() if value is not None}
+def layers_of(unread: Mapping[str, Any], default: int) -> range:
+    """For a row that comes before that of `num_hidden_layers`."""
+    if (count := whole_number(unread, "num_hidden_layers", default, 1)) > _MOST_LAYERS:
+        raise unsupported("num_hidden_layers", count, f"The limit is {_MOST_LAYERS:,}.")
+    return range(count)
 
-        theta = rope.pop("rope_theta", self.default_theta)
-        if (fraction := rope.pop("partial_rotary_factor", 1)) != 1:
-            raise unsupported("partial_rotary_factor", fraction)
-        kind = rope.pop("rope_type", rope.pop("type", "default"))
-        if kind not in ("default", *_SCALING_KEYS):
-            raise unsupported(f"{section}.rope_type", kind, f"It has {either(['default', *_SCALING_KEYS])}.")
-        scaling = {"type": kind}
-        for theirs, ours in _SCALING_KEYS.get(kind, {}).items():
-            if theirs not in rope:
-                raise UserError(f"{section} of type {kind} lacks {theirs}.")
-            scaling[ours] = rope.pop(theirs)
-        for name, value in rope.items():
-            if name not in ("factor", "original_max_position_embeddings"):  # Idle under the other types.
-                raise unsupported(f"{section}.{name}", value)
-        return {"rope_theta": theta, "rope_scaling": None if kind == "default" else scaling}
 
-    def write(self, model: Architecture) -> dict[str, Any]:
-        # The older spelling, which every version of transformers reads.
-        scaling, written = model.rope_scaling, None
-        if scaling is not None:
-            values = {theirs: getattr(scaling, ours) for theirs, ours in _SCALING_KEYS[scaling.type].items()}
-            written = {"rope_type": scaling.type, **values}
-        return {"rope_theta": model.rope_theta, "rope_scaling": written}
+def read_full_layers(
+    unread: dict[str, Any], layers: range, other: str, is_full: Callable[[int], bool]
+) -> list[int]:
+    """Those that `layer_types` calls full_attention, where the rest are `other`. Without it, `is_full` decides."""
+    if (kinds := unread.pop("layer_types", None)) is None:
+        return list(filter(is_full, layers))
+    if (
+        not isinstance(kinds, list)
+        or len(kinds) != len(layers)
+        or any(kind not in (FULL, other) for kind in kinds)
+    ):
+        raise unsupported(
+            "layer_types", kinds, f"It needs {FULL} or {other} for each of {len(layers)} layers."
+        )
+    return [layer for layer in layers if kinds[layer] == FULL]
+
+
+def write_layer_types(model: Architecture, other: str) -> dict[str, Any]:
+    return {
+        "layer_types": [FULL if model.attends_fully(layer) else other for layer in range(model.num_layers)]
+    }

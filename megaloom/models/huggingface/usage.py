@@ -23,8 +23,8 @@ class Usage:
     """The special token after each of those documents, if they had one."""
 
     @classmethod
-    def of(cls, folder: Folder) -> Self:
-        stated = {key: value for key, value in folder.config.items() if value is not None}
+    def of(cls, folder: Folder, text_config: Mapping[str, Any] | None = None) -> Self:
+        stated = {key: value for key, value in (text_config or folder.config).items() if value is not None}
         config = {key: stated[key] for key in stated if matches(key, ("*_token_id", "task_specific_params"))}
         # As in transformers, config.json counts for generation only where the other file is missing.
         generation = folder.read_json(GENERATION_CONFIG) or {

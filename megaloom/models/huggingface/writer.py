@@ -13,6 +13,7 @@ from megaloom.core.checkpoint.header import safetensors_header
 from megaloom.core.checkpoint.reader import as_bytes
 from megaloom.core.checkpoint.source import TensorSource
 from megaloom.core.errors import UserError
+from megaloom.core.kernels.numerics import wide
 from megaloom.models.huggingface.folder import INDEX, WEIGHTS
 from megaloom.models.huggingface.names import Counterpart
 
@@ -46,9 +47,15 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def write_shard(path: Path, source: TensorSource, pieces: Sequence[Counterpart], dtype: torch.dtype) -> int:
     with path.open("wb") as file:
-        file.write(safetensors_header(((piece.theirs, dtype, piece.shape) for piece in pieces), format="pt"))
+        file.write(
+            safetensors_header(
+                ((piece.theirs, _dtype_of(piece, dtype), piece.shape) for piece in pieces), format="pt"
+            )
+        )
         for piece in pieces:
-            values = _cast(piece.to_theirs(source.read(piece.ours, piece.box)), dtype, piece.theirs)
+            values = _cast(
+                piece.to_theirs(source.read(piece.ours, piece.box)), _dtype_of(piece, dtype), piece.theirs
+            )
             file.write(as_bytes(values.contiguous()).numpy().data)
     return sum(_size(piece, dtype) for piece in pieces)
 
@@ -62,4 +69,9 @@ def _cast(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 
 
 def _size(piece: Counterpart, dtype: torch.dtype) -> int:
-    return math.prod(piece.shape) * dtype.itemsize
+    return math.prod(piece.shape) * _dtype_of(piece, dtype).itemsize
+
+
+def _dtype_of(piece: Counterpart, dtype: torch.dtype) -> torch.dtype:
+    """A router's bias decides between close scores, so it keeps fp32, as in the published files."""
+    return wide(dtype) if piece.is_buffer else dtype

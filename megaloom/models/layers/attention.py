@@ -31,7 +31,8 @@ class _Heads(nn.Module):
         self.heads = attention.num_heads // layer.tp.size
         self.kv_heads = attention.num_kv_heads // math.gcd(attention.num_kv_heads, layer.tp.size)
         self._shapes = {
-            "query": (self.heads, self.head_size),
+            # A head's gate follows its query.
+            "query": (self.heads, self.head_size + self._value_size * attention.output_gate),
             "key": (self.kv_heads, self.head_size),
             "value": (self.kv_heads, self._value_size),
         }
@@ -39,7 +40,7 @@ class _Heads(nn.Module):
     def _projection(self, layer: Layer, *kinds: str) -> ColumnParallelLinear:
         config, attention = layer.description, self._description
         parts = [
-            Part(attention.num_heads * self.head_size)
+            Part(attention.num_heads * self._shapes[kind][1])
             if kind == "query"
             else Part(attention.num_kv_heads * self._shapes[kind][1], heads=attention.num_kv_heads)
             for kind in kinds
@@ -71,17 +72,25 @@ class Attention(_Heads):
             Norm(layer.description, layer.tp, per_head=True) if self._description.qk_norm else nn.Identity()
             for _ in range(2)
         )
+        if self._description.sinks:
+            self.sinks = layer.tp.parameter([self._description.num_heads], init=0.0, split=0)
         self.output = self._output(layer)
 
     def forward(self, hidden: Tensor, microbatch: TokenBatch) -> Tensor:
         query, key, value = self._split(self.qkv(hidden), microbatch.shape[0], "query", "key", "value")
+        gate = None
+        if self._description.output_gate:
+            query, gate = query.split([self.head_size, self._value_size], -1)
         attended = self.attend(self.query_norm(query), self.key_norm(key), value, microbatch)
+        attended = attended if gate is None else attended * gate.sigmoid()
         return self.output(attended.reshape(-1, self.heads * self._value_size))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, microbatch: TokenBatch) -> Tensor:
         """All are [sequences, length, heads, head size], and so is the result."""
         own = microbatch.attending(self._description, self.training)
-        return own.attend(query, key, value, rotary=own.rotary)
+        return own.attend(
+            query, key, value, rotary=own.rotary, sinks=self.sinks if self._description.sinks else None
+        )
 
 
 class CrossAttention(_Heads):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from megaloom.core.expert_parallel import Dispatch, ExpertLinear, ExpertRanks
 from megaloom.core.kernels.numerics import wide
 from megaloom.core.microbatch import Name
-from megaloom.core.tensor_parallel import Part
+from megaloom.core.tensor_parallel import Part, ReplicatedLinear
 from megaloom.core.tensor_parallel.mappings import group_key
 from megaloom.models.layer_config import GATED, ExpertsConfig
 from megaloom.models.layers.mlp import MLP, activate
@@ -41,15 +41,21 @@ class Router(nn.Module):
         # Each tensor-parallel rank routes tokens of its own.
         shape = (config.count, layer.description.hidden_size)
         self.weight = layer.tp.parameter(shape, init=layer.description.init, used_on="sharded")
-        bias = torch.zeros(config.count, dtype=wide(layer.stage.dtype)) if config.bias_rate else None
-        self.register_buffer("bias", bias)
+        self.logit_bias = None
+        if config.logit_bias:
+            self.logit_bias = layer.tp.parameter((config.count,), init=0.0, used_on="sharded")
+        has_bias = config.bias_rate or config.keeps_bias
+        self.register_buffer(
+            "bias", torch.zeros(config.count, dtype=wide(layer.stage.dtype)) if has_bias else None
+        )
 
     def forward(self, tokens: Tensor, microbatch: TokenBatch) -> tuple[Tensor, Tensor]:
         config = self.config
         logits = F.linear(tokens.to(wide(tokens.dtype)), self.weight.to(wide(tokens.dtype)))
+        logits = logits if self.logit_bias is None else logits + self.logit_bias
         scores = logits.softmax(-1) if config.score == "softmax" else logits.sigmoid()
         # The bias steers the choice but not the mix.
-        choices = (scores if self.bias is None else scores + self.bias).topk(config.top_k).indices
+        choices = self._choose(scores.detach() if self.bias is None else scores.detach() + self.bias)
         weights = scores.gather(1, choices)
 
         sequences, is_real = microbatch.routed_tokens()
@@ -61,12 +67,23 @@ class Router(nn.Module):
             microbatch.add_loss(
                 "router_z", microbatch.tp.sum((logits.logsumexp(-1).square() * is_real).sum())
             )
-        return choices, _normalized(weights) if config.normalize_top_k else weights
+        weights = _normalized(weights) if config.normalize_top_k else weights
+        return choices, weights if config.scale == 1 else weights * config.scale
 
     def rebalance(self, loads: Tensor) -> None:
         """Lower the bias of the experts that got more than their share in a step, and raise the others'."""
         if self.bias is not None:
             self.bias.add_((loads.mean() - loads).sign(), alpha=self.config.bias_rate)
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        config = self.config
+        if config.top_groups < config.groups:
+            # Group-limited routing (DeepSeek-V3, arXiv:2412.19437) bounds the machines that a token goes to.
+            grouped = scores.unflatten(1, (config.groups, -1))
+            best = grouped.topk(2).values.sum(2).topk(config.top_groups).indices
+            is_open = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
+            scores = grouped.masked_fill(~is_open[..., None], -torch.inf).flatten(1)
+        return scores.topk(config.top_k).indices
 
     def _add_balance_loss(
         self, odds: Tensor, chosen: Tensor, sequences: Tensor, microbatch: TokenBatch
@@ -98,9 +115,16 @@ class MoE(nn.Module):
         group = self.state.expert_tp_ep
         self._ranks = ExpertRanks(group_key(group), group.size, self.state.expert_tp.size)
         self.router = Router(layer)
-        self.up = ExpertLinear(*experts, config.hidden_size, parts, init=config.init, bias=mlp.bias)
-        self.down = ExpertLinear(*experts, size, config.hidden_size, init=config.output_init, bias=mlp.bias)
+        hidden, self._clamp = config.hidden_size, mlp.clamp
+        width = routed.latent_size or hidden
+        self.up = ExpertLinear(*experts, width, parts, init=config.init, bias=mlp.bias)
+        self.down = ExpertLinear(*experts, size, width, init=config.output_init, bias=mlp.bias)
         self.shared = MLP(layer, routed.shared_size) if routed.shared_size else None
+        if routed.shared_gate and routed.shared_size:
+            self.shared_gate = layer.tp.parameter((1, hidden), init=config.init, used_on="residual")
+        if routed.latent_size is not None:
+            self.to_latent = ReplicatedLinear(layer.tp, hidden, width, init=config.init, used_on="sharded")
+            self.from_latent = ReplicatedLinear(layer.tp, width, hidden, init=config.init, used_on="sharded")
 
     def forward(self, hidden: Tensor, microbatch: TokenBatch) -> Tensor:
         tokens = microbatch.tp.own_tokens(hidden)
@@ -113,12 +137,14 @@ class MoE(nn.Module):
         dispatch = Dispatch(
             choices, experts, self._ranks, capacity, is_real, max(alignment, self.down.alignment(tokens))
         )
-        wait_for_rows = dispatch.to_experts(tokens)
+        is_latent = self._experts.latent_size is not None
+        wait_for_rows = dispatch.to_experts(self.to_latent(tokens) if is_latent else tokens)
         shared = None if self.shared is None else self.shared(hidden, microbatch)  # Beside the all-to-all.
-        features = activate(self.up(wait_for_rows(), dispatch.ends), self._activation)
-        routed = microbatch.tp.from_own_tokens(
-            dispatch.from_experts(self.down(features, dispatch.ends), weights)
-        )
+        if shared is not None and self._experts.shared_gate:
+            shared = shared * F.linear(hidden, self.shared_gate).sigmoid()
+        features = activate(self.up(wait_for_rows(), dispatch.ends), self._activation, self._clamp)
+        routed = dispatch.from_experts(self.down(features, dispatch.ends), weights)
+        routed = microbatch.tp.from_own_tokens(self.from_latent(routed) if is_latent else routed)
         return routed if shared is None else routed + shared
 
 

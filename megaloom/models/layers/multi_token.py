@@ -59,16 +59,21 @@ class MultiToken(nn.Module):
         assert config.vocab_size is not None
         table = layer.tp, config.vocab_size, config.hidden_size
         self.embedding = VocabParallelEmbedding(*table, init=config.embedding_init, name=EMBEDDING)
+        self._reads_normed = config.mtp_reads_normed
         self.depths = nn.ModuleList(depths)
         for index, (depth, layer) in enumerate(zip(depths, layers, strict=True)):
             depth.block = attach(depth.block, layer, ("mtp", index))
         self.blocks = [depth.block for depth in depths]
 
-    def predictions(self, hidden: Tensor, microbatch: TokenBatch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each depth, the head's input, the labels and their mask."""
+    def predictions(
+        self, hidden: Tensor, normed: Tensor, microbatch: TokenBatch
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each depth, the head's input, the labels and their mask. `normed` is `hidden` after the final norm."""
         fields = [required_field(microbatch.batch, name).unbind(-1) for name in FIELDS]
         for index, (tokens, labels, mask) in enumerate(zip(*fields, strict=True)):
             depth: Any = self.depths[index % len(self.depths)]
-            both = torch.cat([depth.hidden_norm(hidden), depth.token_norm(self.embedding(tokens))], dim=-1)
+            before = normed if self._reads_normed else hidden
+            both = torch.cat([depth.hidden_norm(before), depth.token_norm(self.embedding(tokens))], dim=-1)
             hidden = depth.block(F.linear(both, depth.mix), microbatch, _site=("mtp", index))
-            yield depth.output_norm(hidden), labels, mask
+            normed = depth.output_norm(hidden)
+            yield normed, labels, mask

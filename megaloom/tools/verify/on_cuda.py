@@ -74,7 +74,7 @@ class _Verification:
         self._own = with_layout_dependent(trial.config, config).updated(train=train)
         self._exact = trial.config
         if (model := trial.config.model).num_experts > model.top_k:
-            self._exact = trial.config.updated(model={"top_k": model.num_experts})
+            self._exact = trial.config.updated(model=model.all_experts())
             self._notes.append(
                 "For the comparison each token takes every expert, or rounding would pick others."
             )

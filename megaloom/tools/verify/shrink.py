@@ -13,7 +13,7 @@ from megaloom.core.rank_grid import Layout
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.corpus.writer import write_corpus
 from megaloom.data.objectives import check_objective
-from megaloom.models.provider import ModelProvider
+from megaloom.models.provider import SOURCES, ModelProvider
 from megaloom.tools.verify.layouts import fewest_ranks, fit_layout
 from megaloom.training.config.checks import check_run, with_model_sizes
 from megaloom.training.config.schema import Config
@@ -67,7 +67,7 @@ def make_trial(config: Config, ranks: int | None, scratch: Path, on_cpu: bool) -
 
     try:
         small = config.updated(
-            model=chosen | {"init_from": None},
+            model=chosen | dict.fromkeys(SOURCES),
             parallel=shrunk["parallel"] | turned_off["parallel"],
             data=shrunk["data"],
             train=shrunk["train"],
@@ -151,7 +151,8 @@ def _smaller_model(config: Config, tp: int, cp: int, stages: int) -> dict[str, A
     rotates_pairs = (n for n in itertools.count(8, 2) if (m := int(n * model.rotary_fraction)) and m % 2 == 0)
     head_size = min(next(rotates_pairs), model.head_size)
     # Every kind of layer must stay. Dense ones in a sparse model are placed anew.
-    kinds = [layer.updated(experts=None) for layer in model.layer_configs]
+    layers = model.layer_configs[: model.num_layers]
+    kinds = [layer.updated(experts=None) if model.dense_layers else layer for layer in layers]
     sizes = {
         "num_layers": min(model.num_layers, max(stages + 1, 4, *(kinds.index(kind) + 1 for kind in kinds))),
         "hidden_size": heads * head_size,
@@ -160,6 +161,9 @@ def _smaller_model(config: Config, tp: int, cp: int, stages: int) -> dict[str, A
         "head_size": head_size,
         "ffn_size": _multiple(44, 4 * tp),
     }
+    if sizes["num_layers"] < model.num_layers:
+        kept = model.first_layers(sizes["num_layers"])
+        sizes |= {name: value for name, value in kept.items() if value != getattr(model, name)}
     if not model.num_experts and "expert_ffn_size" in model.model_fields_set:  # As in a run's own config.
         sizes["expert_ffn_size"] = sizes["ffn_size"]
     # A provider's own data sets may hold any token.

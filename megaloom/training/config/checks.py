@@ -40,7 +40,7 @@ def with_model_sizes(config: Config) -> Config:
         vocab_size = vocab_size or needed + len(lacking)
     if vocab_size is None:
         raise UserError("model.vocab_size is not set. Set it, or set data.tokenizer to take its size.")
-    if needed is not None and vocab_size < needed:
+    if needed is not None and vocab_size + model.tokens_without_rows < needed:
         way_out = "Raise it, or leave it out."
         if source := model.init_from:
             way_out = f"Use a tokenizer that fits {source}, or set model.vocab_size={needed} to add the rows."
@@ -147,7 +147,13 @@ def _check_context(config: Config) -> None:
             f"parallel.cp={parallel.cp} gives each rank two chunks of a sequence, so {2 * parallel.cp} must "
             f"divide data.seq_length={config.data.seq_length}."
         )
-    for attention in (layer.attention for layer in model.layer_configs):
+    for recurrence in (layer.recurrence for layer in model.layer_configs if layer.recurrence):
+        if recurrence.num_heads % (parallel.tp * parallel.cp):
+            raise UserError(
+                f"Recurrent layers split their heads, so parallel.tp × parallel.cp = {parallel.tp * parallel.cp} must "
+                f"divide model.recurrent_heads={recurrence.num_heads}."
+            )
+    for attention in (layer.attention for layer in model.layer_configs if layer.attends):
         if parallel.context_parallel == "ring" and attention.dropout:
             raise UserError(
                 "parallel.context_parallel=ring has no attention dropout. Set model.attention_dropout=0, or use "

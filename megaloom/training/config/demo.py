@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megaloom.data.ingest.demo import prepare_demo_corpus
+from megaloom.models.provider import SOURCES
 from megaloom.training.config import config_file
 from megaloom.training.config.schema import Config
 
@@ -32,7 +33,7 @@ _DEMO: dict[str, Any] = {
 def demo_config(overrides: Sequence[str] = ()) -> Config:
     """A small Llama on Python's own library and manual, unless the flags name other data or a saved model."""
     flags = config_file.parse_flags(overrides)
-    if isinstance(flags.get("model"), dict) and flags["model"].get("init_from") is not None:
+    if isinstance(flags.get("model"), dict) and any(flags["model"].get(name) is not None for name in SOURCES):
         return Config.from_dict(flags)  # The demo's shape, tokens and learning rate suit no other model.
     config = Config.from_dict(config_file.merge(_DEMO, flags))
     if config.data.paths or config.data.conversations:

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
+from megaloom.core.errors import UserError
 from megaloom.models.families.gpt import GPTProvider
 from megaloom.models.families.registry import find_provider
-from megaloom.models.provider import ModelProvider
+from megaloom.models.provider import SOURCES, ModelProvider
 from megaloom.training.config import config_file
 from megaloom.training.saved_models import open_saved_model
 
@@ -23,12 +24,33 @@ def read_model_section(section: dict[str, Any], provider: ModelProvider | None =
     else:
         kind, fields = type(provider), provider.model_dump(exclude_unset=True) | fields
 
-    # A resolved section needs nothing from init_from, so a run's config loads even once that is gone.
+    sources = [key for key in SOURCES if isinstance(fields.get(key), str | os.PathLike)]
+    # A resolved section needs nothing from its source, so a run's config loads even once that is gone.
     is_resolved = kind is not None and fields.keys() >= _RESOLVED and fields["vocab_size"] is not None
-    if isinstance(fields.get("init_from"), str | os.PathLike) and not is_resolved:
-        saved = open_saved_model(os.fspath(fields["init_from"]), kind)
-        saved.check_fields(fields)
-        shape = set(saved.provider.shape_fields())
-        supplied = saved.provider.model_dump(include=saved.provider.model_fields_set | shape)
-        kind, fields = type(saved.provider), config_file.merge(supplied, saved.stated(fields))
+    if len(sources) > 1 and not is_resolved:
+        raise UserError(
+            "model.init_from brings its own shape, so model.config_from has no effect. Remove one."
+        )
+    if sources and not is_resolved:
+        shape_only = sources == ["config_from"]
+        saved = open_saved_model(os.fspath(fields[sources[0]]), kind, shape_only)
+        if not shape_only:
+            saved.check_fields(fields)
+        stated = saved.stated(fields)
+        kind, fields = type(saved.provider), config_file.merge(_supplied(saved.provider, stated), stated)
     return config_file.validate(kind or GPTProvider, fields, "model")
+
+
+def _supplied(saved: ModelProvider, stated: dict[str, Any]) -> dict[str, Any]:
+    """The saved model's fields, less what would clash with those that the user has changed."""
+    fields = saved.model_dump(include=saved.model_fields_set | set(saved.shape_fields()))
+    if str(count := stated.get("num_layers")).isdecimal() and int(str(count)) < saved.num_layers:
+        fields |= saved.first_layers(int(str(count)))
+    if not saved.num_experts and "ffn_size" in stated:
+        del fields["expert_ffn_size"]
+    scaling, old = stated.get("rope_scaling"), fields["rope_scaling"] or {}
+    if isinstance(scaling, dict) and scaling.get("type") == "yarn" != old.get("type"):
+        fields["rope_scaling"] = {"original_max_positions": saved.max_positions}
+    elif isinstance(scaling, dict) and scaling.get("type", "yarn") != "yarn" == old.get("type"):
+        fields["rope_scaling"] = None
+    return fields

@@ -33,6 +33,10 @@ def load_initial_weights(trainer: Trainer) -> None:
         if isinstance(saved, HuggingFaceModel) and (unknown := saved.unknown_keys):
             keys = printable(some_of(unknown))
             lines.append(f"  Like transformers, megaloom passes over {keys} in its {CONFIG}.")
+        if isinstance(saved, HuggingFaceModel) and saved.is_multimodal:
+            lines.append("  Only its text model is read. An export will have no vision tower.")
+        if saved.provider.mtp_depth and not provider.mtp_depth:
+            lines.append("  Its blocks for multi-token prediction are left out.")
         for name in ROTARY_CONTEXT:
             old, now = getattr(saved.provider, name), getattr(provider, name)
             if old != now and provider.positions == "rope":

@@ -1,0 +1,19 @@
+"""Autograd inside an opaque operation, where torch turns it off."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaloom.core.torch_private import DispatchKey, SetExcludeDispatchKeyGuard
+
+
+@contextmanager
+def recording(*tensors: Tensor | None) -> Iterator[list[Any]]:
+    """Gives the tensors as new leaves. What is saved for them stays out of sight of any enclosing recompute."""
+    autograd = SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False)
+    keep_saved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with autograd, torch.enable_grad(), keep_saved:
+        yield [None if tensor is None else tensor.detach().requires_grad_() for tensor in tensors]
