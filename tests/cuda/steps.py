@@ -22,6 +22,22 @@ PACKED_CORPUS = {"data": {"reset_attention_mask": True, "eod_token": 0}}
 LEAN = {"optimizer": {"state_precision": "bf16", "offload": True}}
 # Rounding can't change the choice of all four.
 SPARSE = {"num_experts": 4, "top_k": 4, "expert_ffn_size": 16}
+RECURRENT = {
+    "recurrent_heads": 2,
+    "recurrent_key_heads": 1,
+    "recurrent_key_size": 16,
+    "recurrent_value_size": 16,
+}
+# Under the tests' weights, zero-centred gains and the norm of a nearly empty state would magnify rounding.
+HYBRID = {
+    "full_attention_layers": [1],
+    "num_kv_heads": 2,
+    "head_size": 16,
+    "zero_centered_gain": False,
+    "norm_eps": 0.1,
+    **RECURRENT,
+}
+LATENT = {"head_size": 16, "rotary_head_size": 8, "value_size": 8, "kv_rank": 16, "query_rank": 16}
 FAMILIES = {
     "gpt": {"provider": "gpt"},
     "llama": {"num_kv_heads": 2},
@@ -30,6 +46,21 @@ FAMILIES = {
     "qwen2": {"provider": "qwen2", "num_kv_heads": 1},
     "qwen3": {"provider": "qwen3", "num_kv_heads": 2, "head_size": 16},
     "qwen3_moe": {"provider": "qwen3_moe", "num_kv_heads": 2, "head_size": 8, **SPARSE},
+    "qwen3_next": {"provider": "qwen3_next", **HYBRID, **SPARSE},
+    "qwen3_5": {"provider": "qwen3_5", **HYBRID},
+    "qwen3_5_moe": {"provider": "qwen3_5_moe", **HYBRID, **SPARSE},
+    "deepseek_v3": {"provider": "deepseek_v3", "num_layers": 1, "dense_layers": [], **LATENT, **SPARSE},
+    "glm4_moe": {"provider": "glm4_moe", "num_kv_heads": 2, "dense_layers": [], **SPARSE},
+    "gemma3": {
+        "provider": "gemma3",
+        "num_kv_heads": 2,
+        "head_size": 16,
+        "sliding_window": 5,
+        "zero_centered_gain": False,
+    }
+    | {"full_attention_layers": [1], "attention_soft_cap": 2.0, "logit_soft_cap": 5.0},
+    "gpt_oss": {"provider": "gpt_oss", "num_kv_heads": 2, "sliding_window": 5, **SPARSE},
+    "nemotron_h": {"provider": "nemotron_h", "num_layers": 3, "layer_pattern": "M*E", **RECURRENT, **SPARSE},
     "bert": {"provider": "bert"},
     "t5": {"provider": "t5", "encoder_layers": 1, "decoder_length": 8, "head_size": 8, "activation": "gelu"},
 }

@@ -31,6 +31,8 @@ LAYOUTS = {
     "zero-bubble": (2, {"pp": 2, "schedule": "zero_bubble"}, {}),
     "ring": (2, {"cp": 2}, PACKED),
     "all-to-all": (2, {"cp": 2, "context_parallel": "all_to_all"}, PACKED),
+    "ring-sinks": (2, {"cp": 2}, {"model": FAMILIES["gpt_oss"], **PACKED}),
+    "cp-recurrent": (2, {"cp": 2}, {"model": FAMILIES["qwen3_5"], **PACKED}),
     "experts": (2, {"ep": 2}, SPARSE),
     "expert-tp": (2, {"expert_tp": 2}, SPARSE),
     "overlap-tp": (2, {"tp": 2, "sequence_parallel": True, "overlap_tp": True}, {}),

@@ -154,7 +154,7 @@ def test_prepare_model(strategy, precision, tolerance):
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("family", ["gpt", "mistral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gpt", "mistral", "qwen3_moe", "qwen3_5", "gpt_oss"])
 def test_generation(family, tmp_path):
     model = {**FAMILIES[family], "num_layers": 2, "max_positions": 32}
     path = write_config(tmp_path, model=model, train={"steps": 30}, optimizer={"lr": 0.02})

@@ -26,17 +26,28 @@ class Visibility(NamedTuple):
 
     def spans(self, query: Tensor) -> Tensor:
         """[2, batch, length]: the first key of its row that each query sees, and the one after its last."""
-        places = torch.arange(query.shape[0] * query.shape[1], device=query.device).view(query.shape[:2])
-        document = torch.bucketize(places, self.query_starts, right=True)
-        first, stop = self.key_starts[document - 1], places + 1 if self.causal else self.key_starts[document]
-        if self.window is not None:
-            first = torch.maximum(first, places + 1 - self.window)
-        return torch.stack([first - places[:, :1], stop - places[:, :1]])
+        return _spans(*self, query.shape[0], query.shape[1])
 
     @property
     def reach(self) -> dict[str, int]:
         """The window, as flash attention takes it."""
         return {} if self.window is None else {"window_size_left": self.window - 1, "window_size_right": 0}
+
+
+# Opaque, since inductor fails on this arithmetic once it is padded.
+@torch.library.custom_op("megaloom::visible_spans", mutates_args=())
+def _spans(
+    query_starts: Tensor, key_starts: Tensor, causal: bool, window: int | None, rows: int, length: int
+) -> Tensor:
+    places = torch.arange(rows * length, device=query_starts.device).view(rows, length)
+    document = torch.bucketize(places, query_starts, right=True)
+    first, stop = key_starts[document - 1], places + 1 if causal else key_starts[document]
+    if window is not None:
+        first = torch.maximum(first, places + 1 - window)
+    return torch.stack([first - places[:, :1], stop - places[:, :1]])
+
+
+_spans.register_fake(lambda starts, *arguments: starts.new_empty(2, *arguments[3:], dtype=torch.int64))
 
 
 def forward(
@@ -48,7 +59,7 @@ def forward(
     soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     if soft_cap is not None and flex.takes(query):
-        return flex.forward(query, key, value, sees.spans(query), scale, soft_cap)
+        return flex.forward([query, key, value], sees.spans(query), scale, soft_cap)
     if _by_flash(query, soft_cap):
         tracing.note_attention(query, key, value, sees.causal)
         documents = (sees.query_starts, sees.key_starts, query.shape[1], query.shape[1])

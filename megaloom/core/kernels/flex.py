@@ -4,6 +4,7 @@ Heads are [batch, length, heads, size]. `spans` is [2, batch, length]: the first
 one after its last.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from megaloom.core.kernels.inner_autograd import recording
+from megaloom.core.kernels.inner_autograd import as_outside, recording
 
 _BLOCK = 128
 
@@ -21,12 +22,21 @@ def takes(query: Tensor) -> bool:
     return query.is_cuda and query.element_size() <= 4 and 16 <= query.shape[-1] <= 256
 
 
-def forward(
-    query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float | None, cap: float
-) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exps."""
-    heads = (each.contiguous() for each in (query, key, value))
-    return _compiled()(*heads, spans[0].clone(), spans[1].clone(), scale, cap)
+def attend(heads: Sequence[Tensor], spans: Tensor, scale: float | None, cap: float) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exps, both differentiable."""
+    kernel, length = _attend if torch.compiler.is_compiling() else _compiled(), spans.shape[2]
+    # Whole blocks, so that few shapes are compiled. The padding sees no key, and no query sees it.
+    padding = -length % _BLOCK
+    first, stop = F.pad(spans[0], (0, padding), value=length), F.pad(spans[1], (0, padding))
+    padded = (F.pad(each, (0, 0, 0, 0, 0, padding)) if padding else each.contiguous() for each in heads)
+    output, log_total = kernel(*padded, first, stop, scale, cap)
+    return output[:, :length], log_total[:, :length]
+
+
+def forward(heads: Sequence[Tensor], spans: Tensor, *scoring: Any) -> tuple[Tensor, Tensor]:
+    """For the inside of an operation."""
+    with as_outside(), torch.no_grad():
+        return attend([each.detach() for each in heads], spans, *scoring)
 
 
 def backward(
@@ -34,7 +44,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """Where these keys are only some of those behind `output` and `log_total`."""
     with recording(*heads) as leaves:
-        term, log_term = forward(*leaves, spans, *scoring)  # type: ignore[call-arg]
+        term, log_term = attend(leaves, spans, *scoring)
         with torch.no_grad():
             share = (log_term - log_total).exp()
             grad_log = share * (grad.float() * (term.float() - output)).sum(-1)
@@ -50,9 +60,6 @@ def _compiled() -> Any:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, first: Tensor, stop: Tensor, scale: float | None, cap: float
 ) -> tuple[Tensor, Tensor]:
-    length = query.shape[1]
-    # The kernel evaluates the mask over whole blocks.
-    first, stop = F.pad(first, (0, -length % _BLOCK), value=length), F.pad(stop, (0, -length % _BLOCK))
     lowest = first.unflatten(1, (-1, _BLOCK)).amin(2) // _BLOCK
     counts = ((stop.unflatten(1, (-1, _BLOCK)).amax(2) + _BLOCK - 1) // _BLOCK - lowest).clamp(min=0)
     blocks = (lowest[..., None] + torch.arange(lowest.shape[1], device=query.device)) % lowest.shape[1]
@@ -61,7 +68,6 @@ def _attend(
         blocks[:, None].int(),
         BLOCK_SIZE=_BLOCK,
         mask_mod=lambda row, _, at, seen: (first[row, at] <= seen) & (seen < stop[row, at]),
-        seq_lengths=(length, length),
     )
     output, extras = flex_attention(
         query.transpose(1, 2),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megaloom.core.errors import UserError
-from megaloom.core.kernels import block_attention
+from megaloom.core.kernels import block_attention, flex
 from megaloom.core.kernels.block_attention import Visibility
 from megaloom.core.kernels.numerics import wide
 from megaloom.core.kernels.scoring import Scoring
@@ -27,6 +27,10 @@ def attend(
         raise UserError(
             "Attention with sinks or a soft cap takes no dropout and no bias, and needs a key for each query."
         )
+    if scoring.soft_cap is not None and flex.takes(heads[0]):
+        spans = _visibility(heads[0], starts, scoring.causal, scoring.window).spans(heads[0])
+        output, log_total = flex.attend(heads, spans, scoring.scale, scoring.soft_cap)
+        return output if sinks is None else (output * _share(log_total, sinks)).to(output.dtype)
     options = (scoring.causal, scoring.window, scoring.scale, scoring.soft_cap)
     return _forward(*heads, sinks, starts, *options)[0]
 
@@ -34,6 +38,11 @@ def attend(
 def gradient_of_sinks(sinks: Tensor, grad: Tensor, output: Tensor, log_total: Tensor) -> Tensor:
     expected = (grad.to(log_total.dtype) * output).sum(-1)
     return -((sinks - log_total).exp() * expected).sum((0, 1)).to(sinks.dtype)
+
+
+def _share(log_total: Tensor, sinks: Tensor) -> Tensor:
+    """What the keys keep of a softmax."""
+    return (log_total - sinks).sigmoid()[..., None]
 
 
 def _visibility(query: Tensor, starts: Tensor | None, causal: bool, window: int | None) -> Visibility:
@@ -57,7 +66,7 @@ def _forward(
     sees = _visibility(query, starts, causal, window)
     output, log_total = block_attention.forward(query, key, value, sees, scale, soft_cap)
     if sinks is not None:
-        output.mul_((log_total - sinks).sigmoid()[..., None])
+        output.mul_(_share(log_total, sinks))
         log_total = torch.logaddexp(log_total, sinks.to(log_total.dtype))
     return output.contiguous(), log_total.contiguous()
 

@@ -48,6 +48,7 @@ def install() -> None:
     _around(JITFunction, "run", _run_users)
     _around(InterpreterBuilder, "binary_op", _binary_op)
     _around(InterpreterBuilder, "create_atomic_rmw", _atomic)
+    _around(InterpreterBuilder, "create_dot", _dot)
     InterpreterBuilder.cast_impl = lambda self, source, kind: _handle(_tensor(source), kind.scalar)
     InterpreterBuilder.create_fp_to_fp = lambda self, source, kind, rounding: self.cast_impl(source, kind)
     builder = interpreter.interpreter_builder
@@ -174,6 +175,11 @@ def _binary_op(compute: Any, builder: Any, left: Any, right: Any, function: Any)
         return compute(left, right, function)
     values = torch.from_numpy(np.asarray(function(_tensor(left).numpy(), _tensor(right).numpy())))
     return _handle(values, tl.int1 if values.dtype == torch.bool else left.dtype.scalar)
+
+
+def _dot(multiply: Any, builder: Any, left: Any, right: Any, *rest: Any) -> Any:
+    """The interpreter would multiply the integers that hold bf16's bits."""
+    return multiply(*(builder.cast_impl(each, tl.float32) for each in (left, right)), *rest)
 
 
 def _atomic(apply: Any, builder: Any, kind: Any, pointers: Any, terms: Any, mask: Any, *rest: Any) -> Any:

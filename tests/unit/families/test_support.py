@@ -3,9 +3,11 @@
 import pytest
 
 from megaloom.models.families.registry import BUILT_IN
+from tests.support import runs as runs_module
 from tests.support.commands import ROOT
 from tests.support.family_oracle import family_batch
-from tests.support.runs import assert_same_steps, assert_same_tensors, train
+from tests.support.ranks import on_ranks
+from tests.support.runs import assemble, assert_same_steps, assert_same_tensors, train
 from tests.support.tiny import tiny_config
 from tests.unit.families.support import CASES, FAMILIES, runs, sections_of, table
 
@@ -35,21 +37,22 @@ def test_a_layout_equals_one_process(family, case):
     assert_same_steps(ours, train(tiny_config(**plain), 1, family_batch), 1e-10)
 
 
+def first_steps(configs):
+    """From the usual initial weights. The tests' large ones would magnify 8 bits' rounding."""
+    runs_module.load_random_weights = lambda trainer: None
+    return [runs_module.train_rank(config, family_batch)[0] for config in configs]
+
+
 @pytest.mark.parametrize("family", [slow_unless(family == "qwen3_5", family) for family in FAMILIES])
 def test_fp8_is_near_fp64(family):
-    sections = sections_of(family)
-    config = tiny_config(**sections | {"train": {"steps": 1, "global_batch_size": 4}})
+    config = tiny_config(**sections_of(family) | {"train": {"steps": 1, "global_batch_size": 4}})
     if config.model.num_experts:
-        config = config.updated(model=config.model.all_experts())
-    narrow = [
-        train(config.updated(train={"precision": each}), 1, family_batch)[0] for each in ("fp8", "bf16")
-    ]
-    [expected] = train(config, 1, family_batch)
-    assert narrow[0].losses != narrow[1].losses
-    assert narrow[0].losses == pytest.approx(expected.losses, rel=0.02)
-    assert_same_tensors(narrow[1].gradients, expected.gradients, 0.15)
-    fp8, exact = narrow[0].gradients, expected.gradients
-    assert sum((fp8[name] - exact[name]).square().sum() for name in exact) ** 0.5 < 0.35 * expected.grad_norm
+        config = config.updated(model=config.model.all_experts() | {"expert_ffn_size": 16, "hidden_size": 32})
+    configs = [config.updated(train={"precision": each}) for each in ("fp8", "bf16", "fp64")]
+    [[fp8, bf16, exact]] = on_ranks(1, first_steps, configs)
+    assert fp8.losses != bf16.losses and fp8.losses == pytest.approx(exact.losses, rel=0.02)
+    for step, tolerance in ((bf16, 0.06), (fp8, 0.35)):
+        assert_same_tensors(assemble([step.gradients]), assemble([exact.gradients]), tolerance)
 
 
 def test_the_manuals_table_is_that_of_these_tests():
