@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
 
 from megaloom import Config, ModelProvider
 from megaloom.models.families.registry import BUILT_IN
@@ -24,12 +25,26 @@ def page() -> str:
         if section is ModelProvider:
             parts.append(presets())
         parts.append(table(section.model_fields))
-        for kind, provider in BUILT_IN.items() if section is ModelProvider else ():
-            if own := {
-                key: field for key, field in provider.model_fields.items() if key not in section.model_fields
-            }:
-                parts += [f"### Only for `{kind}`\n", table(own)]
+        if section is ModelProvider:
+            for kinds, own in own_fields().items():
+                parts += [f"### Only for {', '.join(f'`{kind}`' for kind in kinds)}\n", table(own)]
     return "\n".join(parts)
+
+
+def own_fields() -> dict[tuple[str, ...], dict[str, FieldInfo]]:
+    """The fields that families add, by the families that have them alike."""
+    owners: dict[str, list[str]] = {}
+    fields: dict[str, dict[str, FieldInfo]] = {}
+    for kind, provider in BUILT_IN.items():
+        for key, field in provider.model_fields.items():
+            if key not in ModelProvider.model_fields:
+                row = table({key: field})
+                owners.setdefault(row, []).append(kind)
+                fields[row] = {key: field}
+    groups: dict[tuple[str, ...], dict[str, FieldInfo]] = {}
+    for row, kinds in owners.items():
+        groups.setdefault(tuple(kinds), {}).update(fields[row])
+    return groups
 
 
 def is_section(field: FieldInfo) -> bool:
@@ -75,6 +90,10 @@ def presets() -> str:
 
 
 def shown(value: object) -> str:
+    if value is PydanticUndefined:
+        return "derived"
+    if isinstance(value, BaseModel):
+        return value.model_dump_json(exclude_defaults=True)
     return str(value) if isinstance(value, (str, Path)) else json.dumps(value)
 
 

@@ -101,6 +101,14 @@ def test_microbatch_size_and_recompute_are_chosen_only_if_unset():
         ("llama3_405b", 16384, 406),
         ("gpt3_175b", 1024, 175),
         ("mixtral_8x7b", 64, 47),
+        ("deepseek_v3_671b", 2048, 671),
+        ("glm4_5_air", 128, 107),
+        ("gemma3_27b", 64, 27),
+        ("gpt_oss_20b", 32, 21),
+        ("nemotron3_nano_30b_a3b", 32, 32),
+        ("qwen3_5_27b", 64, 27),
+        ("qwen3_5_35b_a3b", 32, 35),
+        ("qwen3_next_80b_a3b", 128, 80),
     ],
 )
 def test_recipes_have_their_models_size_and_fit(recipe, gpus, billions):

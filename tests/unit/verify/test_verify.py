@@ -19,9 +19,8 @@ LAYOUTS = {
     "mixtral": {"cp": 2, "ep": 4},
     "t5": {"pp": 2},
 }
-# They add only settings to the blocks that the others use.
-VARIANTS = ("mistral", "qwen2", "qwen3", "qwen3_moe")
-PROVIDERS = [pytest.param(name, marks=[pytest.mark.slow] * (name in VARIANTS)) for name in BUILT_IN]
+QUICK = (*LAYOUTS, "bert")
+PROVIDERS = [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in BUILT_IN]
 LARGE = {"hidden_size": 4096, "num_heads": 32, "vocab_size": 50000, "hidden_dropout": 0.1}
 ONE_LAYER = {"model": {"num_layers": 1}, "parallel": {"tp": 2}, "train": {"global_batch_size": 2}}
 
