@@ -28,8 +28,8 @@ def attend(heads: Sequence[Tensor], spans: Tensor, scale: float | None, cap: flo
     # Whole blocks, so that few shapes are compiled. The padding sees no key, and no query sees it.
     padding = -length % _BLOCK
     first, stop = F.pad(spans[0], (0, padding), value=length), F.pad(spans[1], (0, padding))
-    padded = (F.pad(each, (0, 0, 0, 0, 0, padding)) if padding else each.contiguous() for each in heads)
-    output, log_total = kernel(*padded, first, stop, scale, cap)
+    query, key, value = (F.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x.contiguous() for x in heads)
+    output, log_total = kernel(query, key, value, first, stop, scale, cap)
     return output[:, :length], log_total[:, :length]
 
 

@@ -97,12 +97,13 @@ class Tensors:
 
     def in_mtp(self, theirs: str, moved_to: str) -> "Tensors":
         """A layer's row for the blocks of multi-token prediction, where their names begin otherwise."""
+        when = self._when
         return Tensors(
             self.ours.replace(LAYER, MTP + "block."),
             *(name.replace(theirs, moved_to) for name in self._theirs),
             rows=self._rows,
             transposed=self._transposed,
-            when=self._when and (lambda model, depth, **place: self._when(model, **place)),
+            when=None if when is None else lambda model, depth, **place: when(model, **place),
             order=self._order,
             order_dim=self._order_dim,
         )

@@ -58,7 +58,7 @@ class RotaryKeys:
 
     def write(self, model: Architecture) -> dict[str, Any]:
         # The older spelling, which every version of transformers reads.
-        written = {"rope_type": "default"} if self.default_scaling else None
+        written: dict[str, Any] | None = {"rope_type": "default"} if self.default_scaling else None
         if (scaling := model.rope_scaling) is not None:
             values = {
                 _their_name(ours): getattr(scaling, ours) for ours in ("factor", *OPTIONS[scaling.type])
@@ -67,9 +67,7 @@ class RotaryKeys:
             written = {"rope_type": scaling.type} | {
                 key: value for key, value in values.items() if value or value is False
             }
-            if (
-                scaling.type == "yarn"
-            ):  # The code that comes with DeepSeek's and Kimi's folders reads this one.
-                written["type"] = "yarn"
+            if scaling.type == "yarn":
+                written["type"] = "yarn"  # The code in DeepSeek's and Kimi's folders reads this one.
         fraction = {} if self.default_fraction is None else {"partial_rotary_factor": model.rotary_fraction}
         return {"rope_theta": model.rope_theta, "rope_scaling": written, **fraction}
