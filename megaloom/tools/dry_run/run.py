@@ -20,6 +20,7 @@ from megaloom.core.costs.observer import describe_failure
 from megaloom.core.errors import UserError
 from megaloom.core.rank_grid import Layout
 from megaloom.core.torch_private import FakeStore, create_fake_pg
+from megaloom.tools.dry_run.sampling import RankReport, extrapolated, sampled_counts
 from megaloom.tools.dry_run.traffic import Traffic, TrafficObserver
 from megaloom.training.build import stage_layers
 from megaloom.training.config.checks import check_run, with_model_sizes
@@ -27,14 +28,6 @@ from megaloom.training.config.schema import Config
 from megaloom.training.footprint.batches import sample_microbatch
 from megaloom.training.footprint.kinds import Footprint
 from megaloom.training.step import Trainer
-
-
-@dataclass(frozen=True)
-class RankReport:
-    rank: int
-    layers: int
-    memory: Footprint
-    traffic: Traffic
 
 
 @dataclass(frozen=True)
@@ -58,18 +51,22 @@ def dry_run(config: Config, world_size: int, progress: Callable[[str], object] =
         )
     layout = config.parallel.layout(world_size)
     config.train.check_batches(layout.dp, first_step=1)
+    microbatches = config.train.global_batch_size // (config.train.micro_batch * layout.dp)
+    counts = sampled_counts(config.parallel.pass_order, layout.pp, config.parallel.vpp, microbatches)
     batch, reports = sample_microbatch(config), []
     layers = stage_layers(config)  # Its trace can't run inside the step's.
     with settings.override(checked_comm=False, check_shards=False), kernels_of("cuda"):
         for index, rank in enumerate(layout.dense.groups("pp")[0]):
             progress(f"Running pipeline rank {index + 1} of {layout.pp}")
-            with _fake_job(rank, world_size):
-                try:
-                    report, parameters = _step(config, batch, layers)
-                except (RuntimeError, IndexError, ValueError) as error:  # torch's complaints about shapes
-                    failure = describe_failure(error)
-                    raise UserError(f"The step fails on pipeline rank {index}: {failure}") from error
-            reports.append(report)
+            sampled = {}
+            for count in counts:
+                with _fake_job(rank, world_size):
+                    try:
+                        sampled[count], parameters = _step(config, batch, layers, count)
+                    except (RuntimeError, IndexError, ValueError) as error:  # torch's complaints about shapes
+                        failure = describe_failure(error)
+                        raise UserError(f"The step fails on pipeline rank {index}: {failure}") from error
+            reports.append(extrapolated(sampled, microbatches))
     _check_messages([report.traffic for report in reports])
     return DryRun(config, layout, parameters, reports)
 
@@ -94,7 +91,7 @@ def _as_on_a_gpu(config: Config) -> Config:
     return config.updated(train=train, parallel={"bucket_size": bucket_size})
 
 
-def _step(config: Config, batch: Any, stages: list[range]) -> tuple[RankReport, int]:
+def _step(config: Config, batch: Any, stages: list[range], microbatches: int) -> tuple[RankReport, int]:
     state = config.parallel.initialize()
     try:
         with TrafficObserver(Traffic(state)) as observer:
@@ -106,7 +103,8 @@ def _step(config: Config, batch: Any, stages: list[range]) -> tuple[RankReport, 
             gc.collect()  # Other ranks' stages were built with no storage, but here they would count.
             observer.memory.reset_peak()
             observer.traffic = Traffic(state)
-            trainer.train_step(1, itertools.repeat(batch))
+            batch_size = microbatches * config.train.micro_batch * state.dp.size
+            trainer.train_step(1, itertools.repeat(batch), batch_size=batch_size)
     finally:
         parallel_state.destroy_model_parallel()
 

@@ -1,3 +1,6 @@
+from dataclasses import astuple
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
@@ -6,7 +9,10 @@ from megaloom.core.errors import UserError
 from megaloom.core.pipeline import TensorSpec
 from megaloom.models.families.llama import LlamaProvider
 from megaloom.models.transformer import Transformer
+from megaloom.tools.dry_run import dry_run
+from megaloom.tools.dry_run.sampling import sampled_counts
 from megaloom.tools.dry_run.summary import summarize
+from tests.support.ranks import on_ranks
 from tests.unit.plan.helpers import dry_runs, large_config
 
 
@@ -137,3 +143,46 @@ def test_the_summary_calls_its_figures_predictions(runs):
 def test_a_faulty_run_is_named(runs, case, words):
     assert isinstance(runs[case], UserError)
     assert all(word in str(runs[case]) for word in words), runs[case]
+
+
+def sampled_and_whole(config, ranks):
+    sampled = dry_run(config, ranks)
+    with patch("megaloom.tools.dry_run.run.sampled_counts", lambda *args: args[-1:]):
+        return sampled, dry_run(config, ranks)
+
+
+LONG_STEPS = [
+    {"pp": 3},
+    {"pp": 2, "vpp": 2},
+    {"data_parallel": "zero3"},
+    {"pp": 3, "schedule": "zero_bubble"},
+    {"pp": 3, "schedule": "zbv"},
+    {"pp": 3, "schedule": "dualpipe_v"},
+    {"pp": 3, "overlap_ep": True},
+    {"pp": 3, "vpp": 2, "overlap_ep": True},
+    {"pp": 3, "data_parallel": "zero3"},
+    {"overlap_ep": True},
+]
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [pytest.param(each, marks=[pytest.mark.slow] * (index > 0)) for index, each in enumerate(LONG_STEPS)],
+    ids=str,
+)
+def test_two_short_steps_stand_for_a_long_one(parallel):
+    model = {"provider": "mixtral", "num_layers": 6}
+    config = large_config(model=model, parallel=parallel | {"ep": 2}, train={"global_batch_size": 24 * 4})
+    layout = config.parallel
+    assert len(sampled_counts(layout.pass_order, layout.pp, layout.vpp, 24)) == 2
+    [(sampled, whole)] = on_ranks(1, sampled_and_whole, config, 2 * layout.pp)
+    for ours, exact in zip(sampled.ranks, whole.ranks, strict=True):
+        assert ours.memory == pytest.approx(exact.memory, rel=1e-3)
+        assert ours.traffic.flows.keys() == exact.traffic.flows.keys()
+        for key, flow in exact.traffic.flows.items():
+            assert astuple(ours.traffic.flows[key]) == pytest.approx(astuple(flow), rel=1e-9), key
+
+
+def test_a_step_that_never_repeats_itself_runs_whole():
+    assert sampled_counts("gpipe", 4, 1, 100) == (100,)
+    assert sampled_counts("interleaved", 4, 2, 101) == (101,)
