@@ -50,6 +50,8 @@ class ShardSpec:
     """If set, dimension 0 counts experts. This rank has those from here on, and its groups are the experts'."""
     is_hidden: bool = False
     """Whether Muon takes it. Then each slice, of each expert, belongs to a matrix of its own."""
+    is_one_matrix: bool = False
+    """Whether Muon takes the slices of a fused weight together instead."""
 
     @classmethod
     def replicated(cls, shape: tuple[int, ...], copies: int = 1, partial: bool = False) -> "ShardSpec":

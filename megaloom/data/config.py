@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from megaloom.core.paths import local_path
 from megaloom.core.section import Section
@@ -46,6 +46,8 @@ class DataConfig(Section):
     """Corpora or conversations for the test alone."""
     order: Literal["stream", "megatron"] = "stream"
     """stream can be lengthened or reweighted at a resume; megatron draws the samples that Megatron draws."""
+    order_samples: PositiveInt | None = None
+    """For order=megatron, which depends on it: how many training samples are asked for. Default: the run's."""
     reset_position_ids: bool = False
     """Count positions from 0 again after each end-of-document token. Always on for conversations."""
     reset_attention_mask: bool = False
@@ -103,6 +105,8 @@ class DataConfig(Section):
             raise ValueError(f"data.seq_length={self.seq_length} must be at least 1.")
         if self.eod_token is not None and self.eod_token < 0:
             raise ValueError(f"data.eod_token={self.eod_token} must be a token id, 0 or more.")
+        if self.order_samples is not None and self.order != "megatron":
+            raise ValueError(f"data.order_samples has no effect with data.order={self.order}. Remove it.")
         return self
 
     @model_validator(mode="after")

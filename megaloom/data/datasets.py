@@ -98,7 +98,13 @@ class DataRequest:
         if config.order == "stream":
             return StreamSamples(sources, weights, self.seed, sample_format)
 
-        samples = MegatronSamples(sources, weights, self.train_samples, self.seed, sample_format)
+        wanted = config.order_samples or self.train_samples
+        samples = MegatronSamples(sources, weights, wanted, self.seed, sample_format)
+        if config.order_samples and len(samples) < self.train_samples:
+            raise UserError(
+                f"The run needs {self.train_samples:,} samples, but data.order_samples={wanted} gives only "
+                f"{len(samples):,}. Shorten the run, or raise that key, which draws another order."
+            )
         if len(samples) < self.train_samples:
             raise UserError(
                 f"The run needs {self.train_samples:,} samples, but data.order=megatron reads a blend "

@@ -22,6 +22,7 @@ from megaloom.models.layer_config import (
     GATED,
     Activation,
     AttentionConfig,
+    DropPolicy,
     ExpertsConfig,
     LayerConfig,
     MLPConfig,
@@ -29,6 +30,7 @@ from megaloom.models.layer_config import (
     NormPlacement,
     NormType,
     RopeConfig,
+    RouterCounts,
 )
 from megaloom.models.rope_scaling import RopeScaling
 
@@ -63,6 +65,7 @@ class Architecture(Section):
     training_fields: ClassVar[frozenset[str]] = frozenset(
         {"dropout", "attention_dropout", "hidden_dropout", "init_std", "scale_output_init", "label_smoothing"}
         | {"capacity_factor", "balance_loss_weight", "balance_loss_scope", "z_loss_weight", "mtp_loss_weight"}
+        | {"drop_policy", "sinkhorn", "router_counts"}
     )
     """The fields that shape training, but not what given weights compute."""
     mtp_reads_normed: ClassVar[bool] = False
@@ -129,6 +132,10 @@ class Architecture(Section):
     """Scale the chosen experts' weights to add up to 1."""
     capacity_factor: PositiveFloat | None = None
     """In training, drop what an expert gets from one rank's microbatch beyond this many times its share."""
+    drop_policy: DropPolicy = "sequence"
+    """What a full expert keeps: the first sequences' tokens, those at the first positions, or the weightiest."""
+    sinkhorn: bool = False
+    """In training, choose experts by scores that Sinkhorn's iteration has evened out over one rank's microbatch."""
     balance_loss_weight: NonNegativeFloat = 0.01
     balance_loss_scope: Literal["sequence", "microbatch"] = "sequence"
     """What the loss balances. `microbatch`, which is Megatron's form, depends on the microbatch size."""
@@ -136,6 +143,8 @@ class Architecture(Section):
     """For the square of the router's log-sum-exp."""
     router_bias_rate: NonNegativeFloat = 0.0
     """Balance with no loss: after each step, move each expert's bias by this much against its load."""
+    router_counts: RouterCounts = "choices"
+    """`megatron`: the balance loss counts a top-k without bias or groups, and loads leave out dropped tokens."""
 
     mtp_depth: NonNegativeInt = 0
     """Further tokens to predict, each with one more block."""
@@ -201,13 +210,17 @@ class Architecture(Section):
     @model_validator(mode="after")
     def _check_extras(self) -> Self:
         sparse_only = "top_k shared_ffn_size dense_layers router_score normalize_top_k capacity_factor"
-        sparse_only += " balance_loss_weight balance_loss_scope z_loss_weight router_bias_rate"
+        sparse_only += " balance_loss_weight balance_loss_scope z_loss_weight router_bias_rate sinkhorn router_counts"
         for switch, names in (("num_experts", sparse_only), ("mtp_depth", "mtp_shared mtp_loss_weight")):
             for name in () if getattr(self, switch) else names.split():
                 if self._is_changed(name):
                     raise ValueError(f"model.{name} has no effect with model.{switch}=0. Remove it.")
         if not self.num_experts and self.expert_ffn_size != self.ffn_size:
             raise ValueError("model.expert_ffn_size has no effect with model.num_experts=0. Remove it.")
+        if self.capacity_factor is None and self._is_changed("drop_policy"):
+            raise ValueError("model.drop_policy has no effect without model.capacity_factor. Remove it.")
+        if self.sinkhorn and self.router_bias_rate:
+            raise ValueError("model.sinkhorn leaves no say to the router's bias. Set model.router_bias_rate=0.")
         if self.num_experts and self.top_k > self.num_experts:
             raise ValueError(f"model.top_k={self.top_k} is more than model.num_experts={self.num_experts}.")
         for name in _LISTS_OF_LAYERS:
@@ -271,6 +284,9 @@ class Architecture(Section):
             self.router_bias_rate,
             self.balance_loss_scope if self.balance_loss_weight else None,
             self.z_loss_weight > 0,
+            drop_policy=self.drop_policy,
+            sinkhorn=self.sinkhorn,
+            counts=self.router_counts,
         )
 
     @property

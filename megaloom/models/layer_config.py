@@ -12,6 +12,8 @@ from megaloom.models.rope_scaling import RopeScaling
 Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "swiglu", "geglu", "geglu_tanh"]
 NormType = Literal["layernorm", "rmsnorm"]
 NormPlacement = Literal["pre", "post", "sandwich"]
+DropPolicy = Literal["sequence", "position", "weight"]
+RouterCounts = Literal["choices", "megatron"]
 
 GATED = ("swiglu", "geglu", "geglu_tanh")
 
@@ -20,6 +22,9 @@ _MAY_BE_ZERO = ("dropout", "shared_size", "bias_rate", "count")
 _IN_TRAINING_ONLY = (
     "dropout",
     "capacity_factor",
+    "drop_policy",
+    "sinkhorn",
+    "counts",
     "balance_loss",
     "z_loss",
     "bias_rate",
@@ -80,8 +85,8 @@ class LatentConfig(_Description):
     """The same for queries, or None if they come straight from the residual stream."""
     interleaved: bool
     """Whether RoPE pairs neighbouring features, and not the two halves."""
-    eps: float
-    """Of the norms on those two vectors."""
+    eps: float | None
+    """Of the norms on those two vectors, or None if they have none."""
 
 
 @dataclass(frozen=True)
@@ -188,13 +193,19 @@ class ExpertsConfig(_Description):
     """Whether the router's linear layer has a bias, which is trained."""
     groups: int = 1
     top_groups: int = 1
-    """A token chooses only within this many groups of experts: those whose two best scores add up to most."""
+    """A token chooses only within this many groups of experts: those whose best scores add up to most."""
+    group_best: int = 2
+    """How many of a group's scores are added."""
+    groups_by_logits: bool = False
     scale: float = 1.0
     """Of the routed experts' weights."""
     shared_gate: bool = False
     """Whether the shared expert's output is multiplied by a learned sigmoid of the token."""
     latent_size: int | None = None
     """If set, routed experts work on a projection of this width."""
+    drop_policy: DropPolicy = "sequence"
+    sinkhorn: bool = False
+    counts: RouterCounts = "choices"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -203,11 +214,11 @@ class ExpertsConfig(_Description):
         if (
             rest
             or self.top_groups > self.groups
-            or (is_limited and not 2 <= each >= self.top_k / self.top_groups)
+            or (is_limited and not self.group_best <= each >= self.top_k / self.top_groups)
         ):
             raise UserError(
-                f"model.expert_groups={self.groups} must cut model.num_experts={self.count} into equal groups of two "
-                f"or more, and model.top_groups={self.top_groups} of them must hold model.top_k={self.top_k}."
+                f"model.expert_groups={self.groups} must cut model.num_experts={self.count} into equal groups of "
+                f"{self.group_best} or more, and model.top_groups={self.top_groups} of them must hold model.top_k={self.top_k}."
             )
 
 

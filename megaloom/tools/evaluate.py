@@ -9,7 +9,7 @@ from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.training.config.model import read_model_section
 from megaloom.training.config.schema import Config
 from megaloom.training.datasets import open_datasets
-from megaloom.training.evaluation import evaluate, sample_limit
+from megaloom.training.evaluation import evaluate
 from megaloom.training.job import joined
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.tokenizer import with_own_tokenizer
@@ -52,7 +52,7 @@ def evaluate_saved(config: Config, split: str = "valid") -> dict[str, Any]:
         trainer = Trainer(config, state, frozen=True)
         saved.load_into(trainer.model, trainer.optimizer, state, vocab_size=config.model.vocab_size)
         trainer.optimizer.await_parameters()
-        scope = {"weights": saved.loaded_from, "max_samples": sample_limit(config)}
+        scope = {"weights": saved.loaded_from, "max_samples": config.train.eval_samples}
         return scope | evaluate(trainer, sources, split)
 
 

@@ -23,7 +23,7 @@ def _open(config: Config) -> Datasets:
         config = config.updated(data={"fit_to_template": False})
     assert config.model.vocab_size is not None
     train = config.train
-    per_evaluation = (train.eval_batches or 0) * train.global_batch_size if train.eval_interval else 0
+    per_evaluation = (train.eval_samples or 0) if train.eval_interval else 0
     request = DataRequest(
         config=config.data,
         seed=config.seed,

@@ -6,27 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from megaloom.data.loader import evaluation_batches
-from megaloom.training.config.schema import Config
 from megaloom.training.losses import loss_metrics, means_of
 from megaloom.training.step import Trainer
-
-
-def sample_limit(config: Config) -> int | None:
-    """The most samples that an evaluation takes from each source."""
-    train = config.train
-    return None if train.eval_batches is None else train.eval_batches * train.global_batch_size
 
 
 def evaluate(trainer: Trainer, sources: Mapping[str, Any], split: str) -> dict[str, float]:
     """Metrics over all `sources` together and, if there are several, for each. All ranks must call this."""
     train, dp, weights = trainer.config.train, trainer.state.dp, trainer.provider.loss_weights()
-    limit = sample_limit(trainer.config)
     metrics: dict[str, float] = {}
     all_sums: Any = Counter()
     all_counts: Any = Counter()
     for name, dataset in sources.items():
         batches = evaluation_batches(
-            dataset, dp_rank=dp.rank, dp_size=dp.size, micro_batch_size=train.micro_batch, limit=limit
+            dataset, dp_rank=dp.rank, dp_size=dp.size, micro_batch_size=train.micro_batch, limit=train.eval_samples
         )
         sums, counts = trainer.evaluate(batches).totals()
         all_sums.update(sums)

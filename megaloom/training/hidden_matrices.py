@@ -11,6 +11,7 @@ from megaloom.core.expert_parallel import ExpertLinear
 from megaloom.core.pipeline import Stage
 from megaloom.core.sharding import ShardSpec, describe, is_declared, spec_of
 from megaloom.core.tensor_parallel import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from megaloom.models.architecture import EMBEDDING, HEAD
 from megaloom.training.config.schema import Config
 
 _LINEAR = (ColumnParallelLinear, RowParallelLinear, ExpertLinear, ReplicatedLinear, nn.Linear)
@@ -19,16 +20,23 @@ _LINEAR = (ColumnParallelLinear, RowParallelLinear, ExpertLinear, ReplicatedLine
 def mark_hidden(stage: Stage, config: Config) -> None:
     """Note it in their descriptions, from which every rank learns it for every stage."""
     inside = {module for unit in stage.units() for module in unit.modules() if isinstance(module, _LINEAR)}
-    for path, module in stage.named_modules():
-        weight = module.weight if module in inside else None
-        if not isinstance(weight, nn.Parameter) or not weight.requires_grad:
+    linear = {id(module.weight) for module in inside}
+    as_megatron = config.optimizer.muon.matrices == "megatron"
+    for path, weight in stage.named_parameters():
+        if not weight.requires_grad or not (id(weight) in linear or (as_megatron and _is_matrix(weight))):
             continue
         if not is_declared(weight) and config.parallel.tp > 1:
             continue  # Building the model refuses it.
         spec = spec_of(weight) if is_declared(weight) else ShardSpec.replicated(tuple(weight.shape))
-        name = spec.name or f"{path}.weight"
+        name = spec.name or path
         if not any(fnmatchcase(name, pattern) for pattern in config.optimizer.muon.exclude):
-            describe(weight, replace(spec, is_hidden=True))
+            is_one = as_megatron and not name.endswith(".qkv.weight")
+            describe(weight, replace(spec, is_hidden=True, is_one_matrix=is_one))
+
+
+def _is_matrix(weight: nn.Parameter) -> bool:
+    spec = spec_of(weight) if is_declared(weight) else ShardSpec.replicated(tuple(weight.shape))
+    return len(spec.shape) - spec.of_experts == 2 and spec.name not in (EMBEDDING, HEAD)
 
 
 def check_patterns(key: str, patterns: Iterable[str], specs: Mapping[str, ShardSpec]) -> None:

@@ -26,8 +26,8 @@ class Losses:
 
     def count(self, batches: Sequence[Any]) -> None:
         """Count the terms in these microbatches and in those of the other data-parallel ranks."""
-        counts = torch.zeros_like(self._counts)
-        for batch in batches:
+        self._by_batch = self._counts.new_zeros(len(batches), len(self._counts))
+        for counts, batch in zip(self._by_batch, batches, strict=True):
             found = self._provider.loss_counts(batch)
             if found.keys() != self.weights.keys():
                 raise UserError(
@@ -36,12 +36,21 @@ class Losses:
                 )
             for name, count in found.items():
                 counts[self._rows[name]].add_(count)
-        comm.all_reduce(counts, self._state.dp_cp).wait()
+        comm.all_reduce(counts := self._by_batch.sum(0), self._state.dp_cp).wait()
         self._counts += counts
 
     def scales(self, loss_scale: Tensor | float, dtype: torch.dtype) -> dict[str, Tensor]:
         """What to multiply each loss's sums by. A loss with nothing to count has no gradient."""
-        per_term = torch.where(self._counts > 0, loss_scale / self._counts, 0)
+        return self._scales(self._counts, loss_scale, dtype)
+
+    def scales_by_microbatch(self, loss_scale: Tensor | float, dtype: torch.dtype) -> list[dict[str, Tensor]]:
+        """For those last counted, so that each has an equal say however many terms it has."""
+        counts = self._by_batch * len(self._by_batch) * self._state.dp.size
+        comm.all_reduce(counts, self._state.cp).wait()
+        return [self._scales(each, loss_scale, dtype) for each in counts]
+
+    def _scales(self, counts: Tensor, loss_scale: Tensor | float, dtype: torch.dtype) -> dict[str, Tensor]:
+        per_term = torch.where(counts > 0, loss_scale / counts, 0)
         return {name: (per_term[row] * self.weights[name]).to(dtype) for name, row in self._rows.items()}
 
     def add(self, microbatches: Sequence[Microbatch]) -> None:

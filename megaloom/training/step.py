@@ -123,13 +123,16 @@ class Trainer:
         self, step: int, batches: Sequence[Any], losses: Losses, timed: Timed = nullcontext
     ) -> Executor:
         loss_scale = 1.0 if self.optimizer.loss_scale is None else self.optimizer.loss_scale.value
-        scales = losses.scales(loss_scale, wide(DTYPES[self.config.train.precision]))
+        dtype, forward_only = wide(DTYPES[self.config.train.precision]), not torch.is_grad_enabled()
+        if self.config.train.loss_mean == "tokens" or forward_only:
+            scales = [losses.scales(loss_scale, dtype)] * len(batches)
+        else:
+            scales = losses.scales_by_microbatch(loss_scale, dtype)
         dp, parallel = self.state.dp, self.config.parallel
         microbatches = [
-            Microbatch(batch, (self.config.seed, step, index * dp.size + dp.rank, self.state.cp.rank), scales)
+            Microbatch(batch, (self.config.seed, step, index * dp.size + dp.rank, self.state.cp.rank), scales[index])
             for index, batch in enumerate(batches)
         ]
-        forward_only = not torch.is_grad_enabled()
         schedule = build_schedule(parallel.pass_order, parallel.pp, parallel.vpp, len(batches), forward_only)
         return Executor(schedule, self.model.stages, microbatches, self.state, self.optimizer.buckets, timed)
 

@@ -5,23 +5,29 @@ from pathlib import Path
 from megaloom.core.errors import UserError
 from megaloom.core.files import reading
 
-# What its --save folder holds, and what one iteration's folder holds.
-_TRACES = (
-    "latest_checkpointed_iteration.txt",
-    "iter_" + "[0-9]" * 7,
-    "release/mp_rank_*",
-    "release/__*.distcp",
-    "mp_rank_*",
-    "common.pt",
-)
+TRACKER = "latest_checkpointed_iteration.txt"
+ITERATIONS = "iter_" + "[0-9]" * 7 + "*"
+_IN_AN_ITERATION = ("mp_rank_*", "common.pt", ".metadata", "__*.distcp")
+
+
+def is_megatron_iteration(folder: Path) -> bool:
+    return _has_any(folder, _IN_AN_ITERATION)
+
+
+def is_megatron(folder: Path) -> bool:
+    """Whether it is Megatron's --save folder, or one iteration's."""
+    released = (f"release/{pattern}" for pattern in _IN_AN_ITERATION)
+    return _has_any(folder, (TRACKER, ITERATIONS, *released, *_IN_AN_ITERATION))
 
 
 def refuse_megatron_format(folder: Path) -> None:
-    with reading(folder):
-        trace = next((found for pattern in _TRACES for found in folder.glob(pattern)), None)
-    if trace is not None:
+    if is_megatron(folder):
         raise UserError(
-            f"{folder} holds a checkpoint in Megatron's own format ({trace.relative_to(folder)}), which "
-            "megaloom can't read. Export it to a Hugging Face folder with Megatron Bridge, name that folder in "
-            "--pretrained-checkpoint or model.init_from, and save to a new folder."
+            f"{folder} holds a checkpoint in Megatron's own format. A training run takes it in "
+            "checkpoint.resume_from or model.init_from, and never changes it, so run_dir must be another folder."
         )
+
+
+def _has_any(folder: Path, patterns: tuple[str, ...]) -> bool:
+    with reading(folder):
+        return folder.is_dir() and any(any(folder.glob(pattern)) for pattern in patterns)

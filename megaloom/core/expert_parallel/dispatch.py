@@ -41,8 +41,9 @@ class Dispatch:
         capacity: int | None = None,
         is_real: Tensor | None = None,
         alignment: int = 1,
+        turns: Tensor | None = None,
     ) -> None:
-        """`choices` is [tokens, k]. An expert takes at most `capacity` of them, earlier tokens first.
+        """`choices` is [tokens, k]. An expert takes at most `capacity` of them: lower `turns`, then earlier tokens.
 
         Under a capacity, tokens that are not `is_real` are dropped and take up none of it. Each expert's rows
         are filled up to a multiple of `alignment`.
@@ -54,7 +55,9 @@ class Dispatch:
             ranks.splits, device=choices.device
         )
         slots, slot_count = owners * per_rank + (choices % per_rank)[..., None], ranks.size * per_rank
-        self._is_dropped = None if capacity is None else _dropped(choices, num_experts, capacity, is_real)
+        self._is_dropped = None
+        if capacity is not None:
+            self._is_dropped = _dropped(choices, num_experts, capacity, is_real, turns)
         # On one rank a dropped route only loses its weight. So no size depends on the data, and the host never waits.
         if self._is_dropped is not None and ranks.size > 1:
             slots = slots.masked_fill(self._is_dropped[..., None], slot_count)
@@ -172,10 +175,15 @@ def _filled(
     return (entries.clamp(min=0), places), ends, entries < 0
 
 
-def _dropped(choices: Tensor, num_experts: int, capacity: int, is_real: Tensor | None) -> Tensor:
+def _dropped(choices: Tensor, num_experts: int, capacity: int, is_real: Tensor | None, turns: Tensor | None) -> Tensor:
     queues = choices if is_real is None else choices.masked_fill(~is_real[:, None], num_experts)
     counts = count_each(queues.flatten(), num_experts + 1)
-    ahead = _sorting(queues.flatten())[1].view_as(queues) - (counts.cumsum(0) - counts)[queues]
+    if turns is None:
+        places = _sorting(queues.flatten())[1]
+    else:
+        in_turn, arrivals = _sorting(turns.flatten())
+        places = _sorting(queues.flatten()[in_turn])[1][arrivals]
+    ahead = places.view_as(queues) - (counts.cumsum(0) - counts)[queues]
     return (ahead >= capacity) | (queues == num_experts)
 
 

@@ -3,13 +3,14 @@
 The momentum that it orthogonalises is kept beside the masters, so it is sharded and saved as any optimizer's state is.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor
 
 from megaloom.core.data_parallel.strategy import DataParallel
@@ -20,10 +21,19 @@ from megaloom.core.sharding import ShardSpec, spec_of
 
 Groups = list[dict[str, Any]]
 
-# Keller Jordan's quintic, which takes each singular value to near 1 in a few steps, though never to 1 itself.
-_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+# Of x, x³ and x⁵. They take each singular value to near 1 in a few steps, though never to 1 itself.
+_COEFFICIENTS = {
+    "simple": [(3.4445, -4.7750, 2.0315)],
+    "quintic": [
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ],
+}
 _SMALLEST_NORM = 1e-7
-_ADAMW_RMS = 0.2
+ADAMW_RMS = 0.2
 _MOMENTUM = "momentum_buffer"
 
 
@@ -34,8 +44,14 @@ class MuonSettings(Section):
     """Mix the newest gradient in once more before orthogonalising."""
     iterations: PositiveInt = 5
     """Newton-Schulz steps for each matrix."""
+    coefficients: Literal["simple", "quintic"] = "simple"
+    """Keller Jordan's one polynomial, or the five of modded-nanogpt in turn, which are Megatron's default."""
     scale: Literal["adamw", "aspect"] = "adamw"
     """`adamw` makes updates about as large as AdamW's, so one rate serves both. `aspect` is √max(1, rows / columns)."""
+    gain: PositiveFloat = 1.0
+    """A further factor on the matrices' updates."""
+    matrices: Literal["linear", "megatron"] = "linear"
+    """`megatron` also takes routers, gates and learned positions, and splits no fused weight but the QKV."""
     exclude: list[str] = Field(default_factory=list)
     """Globs over logical parameter names, for matrices that AdamW should take instead."""
 
@@ -114,13 +130,14 @@ class Muon(torch.optim.Optimizer):
         # By rows first, since on a CPU one long sum in fp32 is inexact.
         by_row = torch.linalg.vector_norm(stack, dim=2, keepdim=True, dtype=wide(stack.dtype))
         x.div_(torch.linalg.vector_norm(by_row, dim=1, keepdim=True).clamp(min=_SMALLEST_NORM))
-        for _ in range(self._settings.iterations):
+        polynomials = itertools.cycle(_COEFFICIENTS[self._settings.coefficients])
+        for linear, cubic, quintic in itertools.islice(polynomials, self._settings.iterations):
             gram = x @ x.mT
-            x = x.baddbmm(gram.baddbmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR)
+            x = x.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
         if self._settings.scale == "adamw":
-            x.mul_(_ADAMW_RMS * math.sqrt(max(rows, columns)))
+            x.mul_(self._settings.gain * ADAMW_RMS * math.sqrt(max(rows, columns)))
         else:
-            x.mul_(math.sqrt(max(1, rows / columns)))
+            x.mul_(self._settings.gain * math.sqrt(max(1, rows / columns)))
         return x.mT if rows > columns else x
 
 

@@ -183,9 +183,11 @@ def _regions(spec: ShardSpec, mine: int, theirs: int, span: range) -> list[Regio
 
 def _matrix_boxes(spec: ShardSpec, tp: comm.Group) -> Iterator[tuple[Box, int]]:
     first = spec.first_expert or 0
-    for expert, part in itertools.product(range(spec.local_shape[0] if spec.of_experts else 1), spec.slices):
+    parts = spec.slices[:1] if spec.is_one_matrix else spec.slices
+    for expert, part in itertools.product(range(spec.local_shape[0] if spec.of_experts else 1), parts):
         box, start = list(boxes.whole(spec.shape)), part.start - tp.rank // part.copies * part.length
-        box[spec.dim] = slice(start, start + tp.size // part.copies * part.length)
+        if not spec.is_one_matrix:
+            box[spec.dim] = slice(start, start + tp.size // part.copies * part.length)
         if spec.of_experts:
             box[0] = slice(first + expert, first + expert + 1)
         yield tuple(box), part.copies

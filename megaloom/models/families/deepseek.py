@@ -17,7 +17,6 @@ from megaloom.models.layer_config import LatentConfig, LayerConfig
 
 _OURS, _THEIRS = "layers.{layer}.", "model.layers.{layer}."
 _SHARED = _THEIRS + "mlp.shared_experts."
-_LATENT_EPS = 1e-6  # Whatever rms_norm_eps says.
 
 
 def expert_keys(layers: int, dense: int, experts: int, size: int) -> list[Key | Keys]:
@@ -155,6 +154,8 @@ class DeepseekV3Provider(GroupedRoutingProvider):
     """Of a head's values."""
     rope_interleaved: bool = True
     """Whether RoPE pairs neighbouring features, and not the two halves."""
+    latent_norm_eps: PositiveFloat | None = 1e-6
+    """Of the latent vectors' norms. transformers has this value whatever `norm_eps` is. `null` leaves them out."""
 
     @model_validator(mode="after")
     def _check_rotary(self) -> Self:
@@ -172,10 +173,10 @@ class DeepseekV3Provider(GroupedRoutingProvider):
         layer, scaling = super().layer_config(index), self.rope_scaling
         growth = 1.0 if scaling is None else scaling.growth(scaling.mscale_all_dim)
         attention = {
-            "latent": LatentConfig(self.kv_rank, self.query_rank, self.rope_interleaved, _LATENT_EPS),
+            "latent": LatentConfig(self.kv_rank, self.query_rank, self.rope_interleaved, self.latent_norm_eps),
             "value_size": self.value_size,
             "scale": (layer.attention.scale or self.head_size**-0.5) * growth**2,
-            "bias": self.qkv_bias,
+            "bias": self.qkv_bias or self.bias,
         }
         return layer.updated(attention=attention)
 

@@ -32,7 +32,11 @@ class GroupedRoutingProvider(LlamaProvider):
     expert_groups: PositiveInt = 1
     """Cuts the experts into equal groups."""
     top_groups: PositiveInt = 1
-    """A token's experts come from this many groups: those whose two best scores add up to most."""
+    """A token's experts come from this many groups: those whose best scores add up to most."""
+    group_best: PositiveInt = 2
+    """How many of a group's scores are added."""
+    groups_by_logits: bool = False
+    """Add its logits instead, as Megatron does where the softmax comes after the choice."""
     routed_scale: PositiveFloat = 1.0
     """Multiplies the chosen experts' weights."""
 
@@ -53,11 +57,17 @@ class GroupedRoutingProvider(LlamaProvider):
         for name in () if self.num_experts else ("expert_groups", "top_groups", "routed_scale"):
             if self._is_changed(name):
                 raise ValueError(f"model.{name} has no effect with model.num_experts=0. Remove it.")
+        for name in ("group_best", "groups_by_logits"):
+            if self.expert_groups == 1 and self._is_changed(name):
+                raise ValueError(f"model.{name} has no effect with model.expert_groups=1. Remove it.")
+        if self.sinkhorn and self.top_groups < self.expert_groups:
+            raise ValueError("model.sinkhorn chooses among all experts. Remove it, or model.expert_groups.")
         return self
 
     @property
     def experts_config(self) -> ExpertsConfig:
         groups = {"groups": self.expert_groups, "top_groups": self.top_groups}
+        groups |= {"group_best": self.group_best, "groups_by_logits": self.groups_by_logits}
         return super().experts_config.updated(keeps_bias=True, scale=self.routed_scale, **groups)
 
     def all_experts(self) -> dict[str, Any]:
@@ -67,4 +77,6 @@ class GroupedRoutingProvider(LlamaProvider):
         if count := changes.get("num_experts"):
             is_limited = self.top_groups < self.expert_groups and count % 2 == 0
             changes = changes | {"expert_groups": 1 + is_limited, "top_groups": 1}
+            changes |= {"group_best": min(self.group_best, 2) if is_limited else 2}
+            changes |= {"groups_by_logits": self.groups_by_logits and is_limited}
         return super().shrink(changes)

@@ -187,6 +187,11 @@ class Qwen35Provider(Qwen3Provider, RecurrentFields):
     rotary_fraction: Annotated[float, Field(gt=0, le=1)] = 0.25
     full_attention_layers: list[NonNegativeInt] = every(4)
 
+    output_gate: bool = True
+    """Whether each attention head's output is multiplied by a learned sigmoid of the token."""
+    shared_gate: bool = True
+    """The same for the shared expert's."""
+
     @model_validator(mode="after")
     def _refuse_a_window(self) -> Self:
         if self.sliding_window is not None:
@@ -200,10 +205,11 @@ class Qwen35Provider(Qwen3Provider, RecurrentFields):
 
     @property
     def experts_config(self) -> ExpertsConfig:
-        return super().experts_config.updated(shared_gate=True)
+        return super().experts_config.updated(shared_gate=self.shared_gate)
 
     def layer_config(self, index: int) -> LayerConfig:
-        layer = super().layer_config(index).updated(attention={"output_gate": True, "bias": self.qkv_bias})
+        attention = {"output_gate": self.output_gate, "bias": self.qkv_bias}
+        layer = super().layer_config(index).updated(attention=attention)
         return (
             layer
             if self.attends_fully(index)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megaloom.core.expert_parallel import Dispatch, ExpertLinear, ExpertRanks
 from megaloom.core.kernels.numerics import wide
+from megaloom.core.kernels.sinkhorn import sinkhorn
 from megaloom.core.microbatch import Name
 from megaloom.core.tensor_parallel import Part, ReplicatedLinear
 from megaloom.core.tensor_parallel.mappings import group_key
@@ -54,13 +55,18 @@ class Router(nn.Module):
         logits = F.linear(tokens.to(wide(tokens.dtype)), self.weight.to(wide(tokens.dtype)))
         logits = logits if self.logit_bias is None else logits + self.logit_bias
         scores = logits.softmax(-1) if config.score == "softmax" else logits.sigmoid()
-        # The bias steers the choice but not the mix.
-        choices = self._choose(scores.detach() if self.bias is None else scores.detach() + self.bias)
+        choices = self._choose(logits.detach(), scores.detach())
         weights = scores.gather(1, choices)
 
         sequences, is_real = microbatch.routed_tokens()
         chosen = torch.zeros_like(scores).scatter_(1, choices, 1) * is_real[:, None]
-        microbatch.add_tally(self.tally, chosen.sum(0))
+        loads = chosen.sum(0)
+        if config.counts == "megatron":
+            capacity = _capacity(config, choices)
+            loads = loads if capacity is None else loads.clamp(max=capacity)
+            plain = scores.detach().topk(config.top_k).indices
+            chosen = torch.zeros_like(scores).scatter_(1, plain, 1) * is_real[:, None]
+        microbatch.add_tally(self.tally, loads)
         if config.balance_loss:
             self._add_balance_loss(_normalized(scores) * is_real[:, None], chosen, sequences, microbatch)
         if config.z_loss:
@@ -75,12 +81,16 @@ class Router(nn.Module):
         if self.bias is not None:
             self.bias.add_((loads.mean() - loads).sign(), alpha=self.config.bias_rate)
 
-    def _choose(self, scores: Tensor) -> Tensor:
+    def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
         config = self.config
+        if config.sinkhorn and self.training:
+            return sinkhorn(logits).topk(config.top_k).indices
+        scores = logits if config.groups_by_logits else scores
+        scores = scores if self.bias is None else scores + self.bias  # It steers the choice but not the mix.
         if config.top_groups < config.groups:
             # Group-limited routing (DeepSeek-V3, arXiv:2412.19437) bounds the machines that a token goes to.
             grouped = scores.unflatten(1, (config.groups, -1))
-            best = grouped.topk(2).values.sum(2).topk(config.top_groups).indices
+            best = grouped.topk(config.group_best).values.sum(2).topk(config.top_groups).indices
             is_open = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
             scores = grouped.masked_fill(~is_open[..., None], -torch.inf).flatten(1)
         return scores.topk(config.top_k).indices
@@ -129,14 +139,10 @@ class MoE(nn.Module):
     def forward(self, hidden: Tensor, microbatch: TokenBatch) -> Tensor:
         tokens = microbatch.tp.own_tokens(hidden)
         choices, weights = self.router(tokens, microbatch)
-        factor, experts = self._experts.capacity_factor, self._experts.count
-        capacity = (
-            None if factor is None or not self.training else math.ceil(factor * choices.numel() / experts)
-        )
-        is_real, alignment = microbatch.routed_tokens()[1], self.up.alignment(tokens)
-        dispatch = Dispatch(
-            choices, experts, self._ranks, capacity, is_real, max(alignment, self.down.alignment(tokens))
-        )
+        capacity = _capacity(self._experts, choices) if self.training else None
+        alignment = max(self.up.alignment(tokens), self.down.alignment(tokens))
+        is_real, turns = microbatch.routed_tokens()[1], self._turns(weights, microbatch)
+        dispatch = Dispatch(choices, self._experts.count, self._ranks, capacity, is_real, alignment, turns)
         is_latent = self._experts.latent_size is not None
         wait_for_rows = dispatch.to_experts(self.to_latent(tokens) if is_latent else tokens)
         shared = None if self.shared is None else self.shared(hidden, microbatch)  # Beside the all-to-all.
@@ -146,6 +152,18 @@ class MoE(nn.Module):
         routed = dispatch.from_experts(self.down(features, dispatch.ends), weights)
         routed = microbatch.tp.from_own_tokens(self.from_latent(routed) if is_latent else routed)
         return routed if shared is None else routed + shared
+
+    def _turns(self, weights: Tensor, microbatch: TokenBatch) -> Tensor | None:
+        """The order in which a full expert admits its tokens, unless that is their own."""
+        if self._experts.drop_policy != "position":
+            return -weights.detach() if self._experts.drop_policy == "weight" else None
+        tokens = torch.arange(len(weights), device=weights.device) + microbatch.tp.rank * len(weights)
+        return (tokens % microbatch.shape[1])[:, None].expand_as(weights)
+
+
+def _capacity(config: ExpertsConfig, choices: Tensor) -> int | None:
+    factor = config.capacity_factor
+    return None if factor is None else math.ceil(factor * choices.numel() / config.count)
 
 
 def _normalized(scores: Tensor) -> Tensor:

@@ -23,20 +23,22 @@ class LatentAttention(nn.Module):
             attention.head_size - self._turned,
             attention.value_size or attention.head_size,
         )
-        normed, down = (
-            config.updated(norm={"eps": latent.eps}),
-            {"init": config.init, "bias": attention.qkv_bias},
-        )
+        down = {"init": config.init, "bias": attention.qkv_bias}
+
+        def norm(size: int) -> nn.Module:
+            if latent.eps is None:
+                return nn.Identity()
+            return Norm(config.updated(norm={"eps": latent.eps}), tp, size=size)
 
         self.query_down = self.query_norm = None
         if latent.query_rank is not None:
             self.query_down = ReplicatedLinear(tp, hidden, latent.query_rank, **down)  # type: ignore[arg-type]
-            self.query_norm = Norm(normed, tp, size=latent.query_rank)
+            self.query_norm = norm(latent.query_rank)
         self.query = ColumnParallelLinear(
             tp, latent.query_rank or hidden, heads * attention.head_size, init=config.init
         )
         self.kv_down = ReplicatedLinear(tp, hidden, latent.kv_rank + self._turned, **down)  # type: ignore[arg-type]
-        self.kv_norm = Norm(normed, tp, size=latent.kv_rank)
+        self.kv_norm = norm(latent.kv_rank)
         self.kv = ColumnParallelLinear(
             tp, latent.kv_rank, heads * (self._kept + self._value_size), init=config.init
         )

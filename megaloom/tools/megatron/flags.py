@@ -1,22 +1,8 @@
 """The table from Megatron's flags onto our config. A flag that is not here is refused."""
 
-from dataclasses import dataclass
-from typing import Any
+from megaloom.training.megatron.model_flags import MODEL_TABLE, Flag
 
 REQUIRED = "required"
-
-
-@dataclass(frozen=True)
-class Flag:
-    name: str
-    kind: type | tuple[str, ...]
-    """`bool` takes no value and `list` any number. A tuple holds the choices that we have."""
-    default: Any
-    key: str
-    """The config key that it sets or bears on."""
-    note: str = ""
-    """How, for the manual. A flag with no note has its value copied to `key`."""
-
 
 _TOKENIZERS = (
     "GPT2BPETokenizer",
@@ -29,73 +15,12 @@ _TOKENIZERS = (
     "TikTokenizer",
     "NullTokenizer",
 )
-_POSITIONS = ("learned_absolute", "rope", "relative", "none")
 _DECAY_STYLES = ("constant", "linear", "cosine", "inverse-square-root", "WSD")
-_BALANCING = ("aux_loss", "seq_aux_loss", "none")
+_WSD_STYLES = ("exponential", "linear", "cosine", "minus_sqrt")
 
 # fmt: off
 TABLE = {
-    "Model": [
-        Flag("num-layers", int, None, "model.num_layers", "for T5, each stack's"),
-        Flag("encoder-num-layers", int, None, "model.num_layers", "in the place of `--num-layers`"),
-        Flag("hidden-size", int, None, "model.hidden_size"),
-        Flag("ffn-hidden-size", int, None, "model.ffn_size"),
-        Flag("num-attention-heads", int, None, "model.num_heads"),
-        Flag("group-query-attention", bool, False, "model.num_kv_heads", "lets `--num-query-groups` count"),
-        Flag("num-query-groups", int, 1, "model.num_kv_heads", "with `--group-query-attention`"),
-        Flag("kv-channels", int, None, "model.head_size"),
-        Flag("max-position-embeddings", int, None, "model.max_positions"),
-        Flag("position-embedding-type", _POSITIONS, "learned_absolute", "model.positions", "renamed"),
-        Flag("use-rotary-position-embeddings", bool, False, "model.positions", "`rope`"),
-        Flag("no-position-embedding", bool, False, "model.positions", "only beside `rope`"),
-        Flag("rotary-base", float, 10000.0, "model.rope_theta"),
-        Flag("rotary-percent", float, 1.0, "model.rotary_fraction", "under `rope`"),
-        Flag("use-rope-scaling", bool, False, "model.rope_scaling", "`llama3`"),
-        Flag("rope-scaling-factor", float, 8.0, "model.rope_scaling", "its factor"),
-        Flag("rotary-seq-len-interpolation-factor", float, None, "model.rope_scaling", "`linear`"),
-        Flag("window-size", str, None, "model.sliding_window", "`N,0` is a window of N + 1"),
-        Flag("normalization", ("LayerNorm", "RMSNorm"), "LayerNorm", "model.norm", "in lower case"),
-        Flag("norm-epsilon", float, 1e-5, "model.norm_eps"),
-        Flag("apply-layernorm-1p", bool, False, "model.zero_centered_gain"),
-        Flag("qk-layernorm", bool, False, "model.qk_norm"),
-        Flag("swiglu", bool, False, "model.activation", "`swiglu`"),
-        Flag("squared-relu", bool, False, "model.activation", "`squared_relu`"),
-        Flag("openai-gelu", bool, False, "model.activation", "`gelu_tanh`"),
-        Flag("no-bias-gelu-fusion", bool, False, "model.activation", "`gelu`; the fused one is `gelu_tanh`"),
-        Flag("disable-bias-linear", bool, False, "model.bias", "false"),
-        Flag("add-qkv-bias", bool, False, "model.qkv_bias", "true"),
-        Flag("untie-embeddings-and-output-weights", bool, False, "model.tie_embeddings", "false"),
-        Flag("attention-dropout", float, 0.1, "model.attention_dropout"),
-        Flag("hidden-dropout", float, 0.1, "model.hidden_dropout"),
-        Flag("init-method-std", float, 0.02, "model.init_std"),
-        Flag("mtp-num-layers", int, 0, "model.mtp_depth"),
-        Flag("mtp-loss-scaling-factor", float, 0.1, "model.mtp_loss_weight", "with `--mtp-num-layers`"),
-    ],
-    "Experts": [
-        Flag("num-experts", int, None, "model.num_experts"),
-        Flag("moe-router-topk", int, 2, "model.top_k"),
-        Flag("moe-ffn-hidden-size", int, None, "model.expert_ffn_size"),
-        Flag("moe-shared-expert-intermediate-size", int, 0, "model.shared_ffn_size"),
-        Flag("moe-layer-freq", str, "1", "model.dense_layers", "a period, or a list such as `[0]+[1]*3`"),
-        Flag("moe-router-score-function", ("softmax", "sigmoid"), "softmax", "model.router_score"),
-        Flag("moe-router-pre-softmax", bool, False, "model.normalize_top_k", "false"),
-        Flag("moe-router-load-balancing-type", _BALANCING, "aux_loss", "model.balance_loss_scope", "renamed"),
-        Flag("moe-aux-loss-coeff", float, 0.0, "model.balance_loss_weight", "times the number of sparse layers"),
-        Flag("moe-z-loss-coeff", float, 0.0, "model.z_loss_weight", "likewise"),
-        Flag("moe-router-enable-expert-bias", bool, False, "model.router_bias_rate", "lets the rate count"),
-        Flag("moe-router-bias-update-rate", float, 1e-3, "model.router_bias_rate", "with the flag above"),
-        Flag("moe-expert-capacity-factor", float, None, "model.capacity_factor"),
-        Flag("moe-token-drop-policy", ("probs", "position"), "probs", "model.capacity_factor", "always by position"),
-    ],
-    "BERT and T5": [
-        Flag("mask-prob", float, 0.15, "model.mask_share"),
-        Flag("short-seq-prob", float, 0.1, "model.short_share", "for BERT"),
-        Flag("bert-no-binary-head", bool, False, "model.sentence_head", "false, and no segment embedding"),
-        Flag("decoder-num-layers", int, None, "model.num_layers", "added to the encoder's"),
-        Flag("decoder-seq-length", int, None, "model.decoder_length", "for T5"),
-        Flag("relative-attention-num-buckets", int, 32, "model.relative_buckets", "under `relative`"),
-        Flag("relative-attention-max-distance", int, 128, "model.relative_max_distance", "under `relative`"),
-    ],
+    **MODEL_TABLE,
     "Data": [
         Flag("seq-length", int, None, "data.seq_length"),
         Flag("encoder-seq-length", int, None, "data.seq_length"),
@@ -118,7 +43,7 @@ TABLE = {
         Flag("null-tokenizer-eod-id", int, None, "data.eod_token", "by default the last id"),
         Flag("null-tokenizer-pad-id", ("-1",), "-1", "data.eod_token", "no padding token"),
         Flag("vocab-extra-ids", int, 0, "model.sentinels", "for T5"),
-        Flag("make-vocab-size-divisible-by", int, 128, "model.vocab_size", "the padding is left out"),
+        Flag("make-vocab-size-divisible-by", int, 128, "model.vocab_size", "a fresh run leaves the padding out"),
         Flag("padded-vocab-size", int, None, "model.vocab_size", "likewise"),
     ],
     "Parallelism": [
@@ -156,20 +81,29 @@ TABLE = {
         Flag("lr-warmup-fraction", float, None, "optimizer.warmup_steps", "of the decay's length"),
         Flag("lr-wsd-decay-iters", int, None, "optimizer.wsd_decay_steps", "under `WSD`"),
         Flag("lr-wsd-decay-samples", int, None, "optimizer.wsd_decay_samples", "likewise"),
-        Flag("lr-wsd-decay-style", ("linear",), "exponential", "optimizer.schedule", "`WSD` needs `linear`"),
+        Flag("lr-wsd-decay-style", _WSD_STYLES, "exponential", "optimizer.wsd_decay_style", "under `WSD`"),
         Flag("decoupled-lr", float, None, "optimizer.overrides", "for the embedding and the head"),
         Flag("decoupled-min-lr", float, None, "optimizer.overrides", "default: `--min-lr`"),
     ],
     "Optimizer and precision": [
-        Flag("optimizer", ("adam", "sgd"), "adam", "optimizer.name", "`adam` is `adamw`"),
+        Flag("optimizer", ("adam", "sgd", "muon", "dist_muon"), "adam", "optimizer.name", "`adam` is `adamw`"),
         Flag("adam-beta1", float, 0.9, "optimizer.betas", "the first"),
         Flag("adam-beta2", float, 0.999, "optimizer.betas", "the second"),
         Flag("adam-eps", float, 1e-8, "optimizer.eps", "under `adam`"),
         Flag("sgd-momentum", float, 0.9, "optimizer.momentum", "under `sgd`"),
+        Flag("muon-momentum", float, 0.9, "optimizer.muon", "`momentum`"),
+        Flag("muon-nesterov", bool, False, "optimizer.muon", "`nesterov`"),
+        Flag("muon-use-nesterov", bool, False, "optimizer.muon", "likewise"),
+        Flag("muon-num-ns-steps", int, 5, "optimizer.muon", "`iterations`"),
+        Flag("muon-coefficient-type", ("quintic", "simple"), "quintic", "optimizer.muon", "`coefficients`"),
+        Flag("muon-scale-mode", ("spectral", "shape_scaling"), "spectral", "optimizer.muon", "`scale` and `gain`"),
+        Flag("muon-extra-scale-factor", float, 1.0, "optimizer.muon", "`gain`"),
+        Flag("muon-tp-mode", ("duplicated", "distributed"), "duplicated", "optimizer.muon", "always whole matrices"),
+        Flag("apply-wd-to-qk-layernorm", bool, False, "optimizer.overrides", "for those norms"),
         Flag("weight-decay", float, 0.01, "optimizer.weight_decay"),
         Flag("weight-decay-incr-style", ("constant",), "constant", "optimizer.weight_decay", "no schedule"),
         Flag("clip-grad", float, 1.0, "optimizer.clip_grad"),
-        Flag("calculate-per-token-loss", bool, False, "", "always so"),
+        Flag("calculate-per-token-loss", bool, False, "train.loss_mean", "always so, but in a run taken over"),
         Flag("bf16", bool, False, "train.precision", "`bf16`; with no such flag it is `fp32`"),
         Flag("fp16", bool, False, "train.precision", "`fp16`"),
         Flag("fp8-format", ("hybrid", "e4m3"), None, "train.precision", "`fp8`"),
@@ -178,6 +112,7 @@ TABLE = {
         Flag("hysteresis", int, 2, "train.precision", "ours is 1"),
         Flag("recompute-granularity", ("selective", "full"), None, "train.recompute"),
         Flag("recompute-activations", bool, False, "train.recompute", "`selective`"),
+        Flag("spec", ("local",), None, "train.kernels", "always torch's"),
         Flag("deterministic-mode", bool, False, "train.deterministic"),
         Flag("seed", int, 1234, "seed"),
     ],
@@ -191,7 +126,8 @@ TABLE = {
         Flag("pretrained-checkpoint", str, None, "model.init_from", "while `--load` has no checkpoint"),
         Flag("no-load-optim", bool, False, "checkpoint.load_optimizer", "false"),
         Flag("use-checkpoint-args", bool, False, "model", "the checkpoint's shape, over the flags"),
-        Flag("use-checkpoint-opt-param-scheduler", bool, False, "optimizer", "the flags set the schedule all the same"),
+        Flag("use-checkpoint-opt-param-scheduler", bool, False, "optimizer", "in a run taken over, its schedule"),
+        Flag("override-opt-param-scheduler", bool, False, "optimizer", "lets the flags differ from Megatron's schedule"),
         Flag("exit-on-missing-checkpoint", bool, False, "checkpoint.resume", "refuses to start from random weights"),
         Flag("exit-interval", int, None, "train.stop_at_step", "the next multiple"),
         Flag("exit-duration-in-mins", float, None, "train.time_limit_minutes"),
@@ -199,6 +135,7 @@ TABLE = {
     "Evaluation and logging": [
         Flag("eval-interval", int, 1000, "train.eval_interval", "if there is validation data"),
         Flag("eval-iters", int, 100, "train.eval_batches", "0 turns evaluation off"),
+        Flag("eval-global-batch-size", int, None, "train.eval_batch_size", "if there is validation data"),
         Flag("log-interval", int, 100, "train.log_interval"),
         Flag("log-throughput", bool, False, "", "adds TFLOP/s to the log line"),
         Flag("tensorboard-dir", str, None, "", "events under Megatron's tags"),
@@ -225,27 +162,30 @@ WITHOUT_EFFECT = {
         attention-softmax-in-fp32 apply-query-key-layer-scaling accumulate-allreduce-grads-in-fp32
         no-persist-layer-norm moe-grouped-gemm moe-use-legacy-grouped-gemm moe-router-dtype fp8-recipe
         fp8-amax-compute-algo fp8-amax-history-len fp8-margin fp8-param-gather *cuda-graph* te-rng-tracker
-        use-cpu-initialization""",
+        use-cpu-initialization use-transformer-engine-op-fuser muon-fp32-matmul-prec muon-use-syrk""",
     "Communication": """
         distributed-backend local-rank overlap-* no-overlap-p2p-communication tp-comm-* ddp-*
         moe-token-dispatcher-type moe-enable-deepep moe-shared-expert-overlap data-parallel-sharding-strategy
         num-distributed-optimizer-instances no-async-tensor-model-parallel-allreduce
         no-scatter-gather-tensors-in-pipeline decoder-first-pipeline-num-layers
         decoder-last-pipeline-num-layers account-for-*-in-pipeline-split nccl-communicator-config-path
-        disable-gloo-process-groups""",
+        disable-gloo-process-groups pipeline-model-parallel-layout microbatch-group-size-per-virtual-pipeline-stage
+        defer-embedding-wgrad-compute wgrad-deferral-limit delay-wgrad-compute hierarchical-context-parallel-sizes
+        outer-dp-sharding-strategy megatron-fsdp-*-dtype no-use-layer-wise-param-layout""",
     "Memory": """
         recompute-method recompute-num-layers recompute-modules distribute-saved-activations
-        moe-layer-recompute empty-unused-memory-level inference-*""",
+        moe-layer-recompute empty-unused-memory-level inference-* fine-grained-activation-offloading
+        offload-modules eval-micro-batch-size""",
     "Data loading": """
         num-workers data-cache-path data-impl no-mmap-bin-files no-create-attention-mask-in-dataloader
         num-dataset-builder-threads tiktoken-*""",
     "Checkpoint files": """
         ckpt-format auto-detect-ckpt-format use-dist-ckpt dist-ckpt-* ckpt-fully-parallel-*
         no-ckpt-fully-parallel-save ckpt-assume-constant-structure async-save use-persistent-ckpt-worker
-        no-load-rng no-save-rng no-save-optim override-opt-param-scheduler exit-signal-handler
+        no-load-rng no-save-rng no-save-optim exit-signal-handler verify-integrity async-strategy async-ckpt-*
         no-use-tokenizer-model-from-checkpoint-args""",
     "Logging": """
         log-* no-log-* logging-level timing-log-* tensorboard-log-interval tensorboard-queue-size
         moe-per-layer-logging no-barrier-with-level-1-timing no-check-for-nan-in-loss-and-grad rerun-mode
-        no-one-logger wandb-save-dir use-pytorch-profiler no-manual-gc-eval""",
+        no-one-logger wandb-save-dir use-pytorch-profiler no-manual-gc-eval test-mode""",
 }

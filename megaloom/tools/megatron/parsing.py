@@ -3,13 +3,14 @@
 import difflib
 import math
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from megaloom.core.errors import UserError, either
 from megaloom.data.text_encoding import printable
-from megaloom.tools.megatron.flags import FLAGS, REQUIRED, TABLE, WITHOUT_EFFECT, Flag
+from megaloom.tools.megatron.flags import FLAGS, REQUIRED, WITHOUT_EFFECT
+from megaloom.training.megatron.model_flags import Flag
 
 _PATTERNS = [pattern for patterns in WITHOUT_EFFECT.values() for pattern in patterns.split()]
 _NUMBERS = {int: "a whole number", float: "a number"}
@@ -47,23 +48,12 @@ def parse(words: Sequence[str]) -> CommandLine:
             nearest = difflib.get_close_matches(name, [*FLAGS, *_PATTERNS], n=1, cutoff=0.9)
             hint = f" Did you mean --{nearest[0]}?" if nearest else ""
             problems.append(f"--{spelling}: megaloom lacks it, and it may change what a run computes.{hint}")
-    if values["lr-decay-style"] == "WSD" and values["lr-wsd-decay-style"] == "exponential":
-        problems.append(
-            "--lr-decay-style WSD: its decay is exponential by default. Add --lr-wsd-decay-style linear."
-        )
     problems += [f"--{name} is missing." for name, value in values.items() if value is REQUIRED]
     if problems:
         lines = ["Remove or change these flags. docs/migrating.md lists those that we take.", *problems]
         raise UserError("\n  ".join(map(printable, lines)))
     args = Namespace(**{name.replace("-", "_"): value for name, value in values.items()})
     return CommandLine(args, without_effect, overrides)
-
-
-def copied(args: Namespace, groups: Iterable[str]) -> dict[str, Any]:
-    """The config keys that these groups of the table set outright."""
-    flags = [flag for group in groups for flag in TABLE[group] if not flag.note]
-    pairs = [(flag.key, getattr(args, flag.name.replace("-", "_"))) for flag in flags]
-    return {key: value for key, value in pairs if value is not None}
 
 
 def _grouped(words: Sequence[str]) -> dict[str, list[str]]:

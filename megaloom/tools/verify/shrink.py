@@ -29,7 +29,8 @@ Changes = dict[str, dict[str, Any]]
 
 _NO_DROPOUT = dict.fromkeys(("dropout", "attention_dropout", "hidden_dropout"), 0.0)
 _LAYOUT_DEPENDENT: Changes = {
-    "model": {**_NO_DROPOUT, "capacity_factor": None, "balance_loss_scope": "sequence"},
+    "model": {**_NO_DROPOUT, "capacity_factor": None, "drop_policy": "sequence", "sinkhorn": False}
+    | {"balance_loss_scope": "sequence"},
     "parallel": {"reduce_in_bf16": False},
 }
 

@@ -27,6 +27,21 @@ def _local(given: Any, info: ValidationInfo) -> Any:
 Folder = Annotated[Path, BeforeValidator(_local)]
 
 
+class TakenOver(Section):
+    release: str
+    """Of Megatron Core, as far as its checkpoint tells."""
+    idle_flags: list[str] = Field(default=[])
+    """Those that had no effect there, and so have none here."""
+    step: NonNegativeInt | None = None
+    """The checkpoint's. `null` if only its weights were taken."""
+    samples: NonNegativeInt = 0
+    """Read by then."""
+    uncounted_samples: NonNegativeInt = 0
+    """Those of them that the schedule did not count."""
+    batch_size: PositiveInt = 1
+    """Megatron's `global_batch_size`, by which it turned iterations into samples."""
+
+
 class CheckpointConfig(Section):
     """The last step is always saved, and so is the step at which a run pauses."""
 
@@ -46,6 +61,8 @@ class CheckpointConfig(Section):
     """`false` resumes with the weights, step and data position, but a fresh optimizer."""
     save: bool = True
     """`false` writes no checkpoint, not even at the last step."""
+    taken_over: TakenOver | None = None
+    """A record that Megatron's flags write, and read at each resume to mean what they meant in Megatron."""
 
     @field_serializer("resume_from", when_used="json")
     def _tell_a_folder_from_a_step(self, source: int | Path | None) -> int | str | None:

@@ -13,6 +13,12 @@ from megaloom.training.config.train import TrainConfig
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 _LENGTHS = ("warmup_", "decay_", "wsd_decay_")
+_REMAINING = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "exponential": lambda progress: 2 ** (1 - progress) - 1,
+    "minus_sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 class GroupOverride(Section):
@@ -46,11 +52,15 @@ class OptimizerConfig(Section):
     decay_tokens: Count | None = None
     """In place of `decay_steps`."""
     wsd_decay_steps: Count | None = None
-    """The length of the final linear decay in `wsd` (warmup-stable-decay). Default: a tenth of `decay_steps`."""
+    """The length of the final decay in `wsd` (warmup-stable-decay). Default: a tenth of `decay_steps`."""
     wsd_decay_samples: Count | None = None
     """In place of `wsd_decay_steps`."""
     wsd_decay_tokens: Count | None = None
     """In place of `wsd_decay_steps`."""
+    wsd_decay_style: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
+    """The shape of that decay. After a share t of it, the last two leave 2^(1 - t) - 1 and 1 - √t."""
+    uncounted_samples: CountOrZero = 0
+    """Samples that the run has read, but that the schedule leaves out: it goes on that much later."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """For `adamw` and `muon`."""
     eps: PositiveFloat = 1e-8
@@ -97,7 +107,8 @@ class OptimizerConfig(Section):
             "betas": ("name", ["adamw", "muon"]),
             "eps": ("name", ["adamw", "muon"]),
             "min_lr": ("schedule", ["linear", "cosine", "inverse_sqrt", "wsd"]),
-            **{f"decay_{unit}": ("schedule", ["linear", "cosine", "wsd"]) for unit in UNITS},
+            **{f"decay_{unit}": ("schedule", ["linear", "cosine", "inverse_sqrt", "wsd"]) for unit in UNITS},
+            "wsd_decay_style": ("schedule", ["wsd"]),
             **{f"wsd_decay_{unit}": ("schedule", ["wsd"]) for unit in UNITS},
         }
         for key, (choice, takers) in needs.items():
@@ -121,8 +132,10 @@ class OptimizerConfig(Section):
             train.in_samples(getattr(self, f"{prefix}samples"), getattr(self, f"{prefix}tokens"))
             for prefix in _LENGTHS
         ]
-        batches = train.batches if any(given) or train.samples or train.tokens else BatchPlan((), 1)
+        in_samples = any(given) or train.samples or train.tokens or self.uncounted_samples
+        batches = train.batches if in_samples else BatchPlan((), 1)
         span = batches.samples_of(step)
+        span = range(max(span.start - self.uncounted_samples, 0), max(span.stop - self.uncounted_samples, 1))
         warmup = warmup or batches.samples_after(self.warmup_steps)
         reached = span.start if self.warmup_from_zero else span.stop
         if reached <= warmup:
@@ -132,7 +145,10 @@ class OptimizerConfig(Section):
         if self.schedule == "constant":
             return 1.0
         if self.schedule == "inverse_sqrt":
-            return max(math.sqrt(max(warmup, batches.samples_after(1)) / reached), floor)
+            if span.start > (end or (self.decay_steps and batches.samples_after(self.decay_steps)) or math.inf):
+                return floor
+            peak = warmup if self.warmup_from_zero else max(warmup, batches.samples_after(1))
+            return max(math.sqrt(peak / reached), floor)
 
         start, end = warmup, end or batches.samples_after(self.decay_steps or train.steps)
         if self.schedule == "wsd":
@@ -140,5 +156,5 @@ class OptimizerConfig(Section):
                 fall = end - batches.samples_after(max(batches.steps_within(end) - self.wsd_decay_steps, 0))
             start = max(start, end - (fall or math.ceil(end / 10)))
         progress = 1.0 if span.start >= end else max(span.start - start, 0) / max(end - start, 1)
-        remaining = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
+        remaining = _REMAINING[self.wsd_decay_style if self.schedule == "wsd" else self.schedule](progress)
         return floor + (1 - floor) * remaining

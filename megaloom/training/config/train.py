@@ -81,6 +81,8 @@ class TrainConfig(Section):
     """Batch size ramp-up: the stages, in order, that come before `global_batch_size`."""
     micro_batch_size: PositiveInt | Literal["auto"] = 1
     """Sequences in one forward pass on one data-parallel rank. `auto` is the most that are predicted to fit."""
+    loss_mean: Literal["tokens", "microbatches"] = "tokens"
+    """What the gradient weighs alike. `microbatches` is Megatron's default. The logged loss is always by token."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp16", "fp8", "fp32", "fp64"] = "auto"
     """`auto` is bf16 where the hardware has it, else fp32. `fp8` is bf16 with the linear layers' GEMMs in 8 bits."""
@@ -110,6 +112,8 @@ class TrainConfig(Section):
     """Steps between validations. If set, the last step also runs the validation and test sets."""
     eval_batches: PositiveInt | None = 10
     """Global batches of each source in an evaluation. `null` takes all."""
+    eval_batch_size: PositiveInt | None = None
+    """Sequences in each of those. Default: `global_batch_size`."""
     checksum_interval: PositiveInt | None = None
     """Steps between checks that all copies of each weight are the same. A difference ends the run."""
     slow_rank_ratio: Annotated[float, Field(gt=1)] | None = 1.25
@@ -142,6 +146,11 @@ class TrainConfig(Section):
         if self.tokens:
             return self.tokens // self._sample_tokens
         return self.samples or self.batches.samples_after(self.steps)
+
+    @property
+    def eval_samples(self) -> int | None:
+        """The most that an evaluation takes from each source."""
+        return self.eval_batches and self.eval_batches * (self.eval_batch_size or self.global_batch_size)
 
     def samples_of(self, step: int) -> range:
         """The positions in the sample order that a step reads, in a run that had these batch sizes throughout."""
@@ -188,6 +197,12 @@ class TrainConfig(Section):
             raise ValueError(
                 "train.fp8_scaling=block needs train.precision=fp8, and kernels other than transformer_engine."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        if self.eval_batch_size and self.eval_batches is None:
+            raise ValueError("train.eval_batch_size has no effect with train.eval_batches=null. Remove it.")
         return self
 
     @field_validator("batch_ramp")

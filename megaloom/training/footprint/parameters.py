@@ -80,6 +80,7 @@ def _matrices(spec: ShardSpec) -> list[list[float]]:
         return []
     split, other = spec.shape[spec.dim], spec.shape[-1 if spec.dim < len(spec.shape) - 1 else -2]
     shares = [part.length / part.copies for part in spec.slices]
+    shares = [1.0] if spec.is_one_matrix else shares
     return [[math.prod(spec.shape[:-2]), *sorted((other, split * share / sum(shares)))] for share in shares]
 
 

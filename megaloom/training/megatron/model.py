@@ -1,23 +1,19 @@
 """Megatron's three architectures as keys of the `model` section."""
 
-import ast
 from argparse import Namespace
-from itertools import compress
-from typing import Any, Literal
+from typing import Literal
 
 from megaloom.core.errors import UserError
 from megaloom.data.text_encoding import printable
 from megaloom.models.provider import ModelProvider
-from megaloom.tools.megatron.parsing import copied
+from megaloom.training.megatron import layers as layer_fields
+from megaloom.training.megatron.model_flags import MODEL_TABLE, Keys, copied
 
 Script = Literal["gpt", "bert", "t5"]
-Keys = dict[str, Any]
-"""Config values by dotted key."""
-
-MODEL_GROUPS = ("Model", "Experts", "BERT and T5")
 
 
 def model_keys(script: Script, args: Namespace) -> Keys:
+    """`args.release` is that of Megatron, if it trained the weights."""
     layers = args.num_layers or args.encoder_num_layers
     required = {
         "num-layers": layers,
@@ -42,10 +38,19 @@ def model_keys(script: Script, args: Namespace) -> Keys:
         "sliding_window": _window(args.window_size),
         **_positions(args),
         **({"mtp_loss_weight": args.mtp_loss_scaling_factor} if args.mtp_num_layers else {}),
-        **(_experts(args, layers) if args.num_experts else {}),
+        **(layer_fields.experts(args, layers) if args.num_experts else {}),
     }
-    fields |= {"gpt": _gpt, "bert": _bert, "t5": _t5}[script](args, fields)
-    groups = compress(MODEL_GROUPS, (True, args.num_experts, script != "gpt"))
+    needed = layer_fields.family_fields(args, fields)
+    if needed and script != "gpt":
+        raise UserError(f"{layer_fields.family_flags(args)[0]} is only for pretrain_gpt.py. Remove it.")
+    fields |= needed or {"gpt": _gpt, "bert": _bert, "t5": _t5}[script](args, fields)
+    is_used = {
+        "Latent attention": args.multi_latent_attention,
+        "Linear attention": args.experimental_attention_variant,
+        "Experts": args.num_experts,
+        "BERT and T5": script != "gpt",
+    }
+    groups = (flags for group, flags in MODEL_TABLE.items() if is_used.get(group, True))
     return copied(args, groups) | {f"model.{name}": value for name, value in fields.items()}
 
 
@@ -67,6 +72,9 @@ def with_saved_sizes(args: Namespace, saved: ModelProvider) -> Namespace:
 
 def _gpt(args: Namespace, fields: Keys) -> Keys:
     """Every field is given, so the provider only decides what Hugging Face calls the model."""
+    # Only that family's router has a bias at any rate, and its prediction blocks read what Megatron's read.
+    if args.release and (args.mtp_num_layers or (args.num_experts and args.moe_router_enable_expert_bias)):
+        return {"provider": "glm4_moe", "rotary_fraction": fields.get("rotary_fraction", 1.0)}
     if fields["positions"] != "rope":
         return {"provider": "gpt"}
     if args.qk_layernorm:
@@ -141,44 +149,3 @@ def _window(text: str | None) -> int | None:
     if not before.isdecimal() or after != "0":
         raise UserError(f"--window-size {printable(text)} must be N,0: the N tokens before, and none after.")
     return int(before) + 1
-
-
-def _experts(args: Namespace, layers: int) -> Keys:
-    is_softmax = args.moe_router_score_function == "softmax"
-    if is_softmax and args.moe_router_topk == 1 and not args.moe_router_pre_softmax:
-        raise UserError("With --moe-router-topk 1 the router learns nothing. Add --moe-router-pre-softmax.")
-    pattern = _sparse_layers(args.moe_layer_freq, layers)
-    # Megatron adds each layer's auxiliary loss, where we take their mean.
-    passes = sum(pattern) + pattern[-1] * args.mtp_num_layers
-    balancing = args.moe_router_load_balancing_type
-    return {
-        "dense_layers": [layer for layer, is_sparse in enumerate(pattern) if not is_sparse],
-        # A softmax over the chosen logits equals the chosen probabilities, scaled to add up to 1.
-        "normalize_top_k": not args.moe_router_pre_softmax if is_softmax else args.moe_router_topk > 1,
-        "balance_loss_weight": 0.0 if balancing == "none" else args.moe_aux_loss_coeff * passes,
-        "balance_loss_scope": "sequence" if balancing == "seq_aux_loss" else "microbatch",
-        "z_loss_weight": args.moe_z_loss_coeff * passes,
-        "router_bias_rate": args.moe_router_bias_update_rate if args.moe_router_enable_expert_bias else 0.0,
-    }
-
-
-def _sparse_layers(text: str, layers: int) -> list[int]:
-    try:
-        found = _evaluate(ast.parse(text.strip("'\""), mode="eval").body)
-    except (SyntaxError, TypeError, ValueError):
-        found = None
-    if isinstance(found, int) and found > 0:
-        return [int(layer % found == 0) for layer in range(layers)]
-    if isinstance(found, list) and len(found) == layers and all(item in (0, 1) for item in found):
-        return found
-    raise UserError(
-        f"--moe-layer-freq {printable(text)} must be a period above 0, or a list with a 0 or 1 for each of the "
-        f"{layers} layers."
-    )
-
-
-def _evaluate(node: ast.expr) -> Any:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mult):
-        left, right = _evaluate(node.left), _evaluate(node.right)
-        return left + right if isinstance(node.op, ast.Add) else left * right
-    return ast.literal_eval(node)
