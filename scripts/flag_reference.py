@@ -3,7 +3,8 @@
 import textwrap
 from pathlib import Path
 
-from megaloom.tools.megatron.flags import TABLE, WITHOUT_EFFECT, Flag
+from megaloom.tools.megatron.flags import TABLE, WITHOUT_EFFECT
+from megaloom.training.megatron.model_flags import Flag
 
 PAGE = Path(__file__).parents[1] / "docs/migrating.md"
 _HEADING = "\n## Flags\n"

@@ -210,7 +210,9 @@ class Architecture(Section):
     @model_validator(mode="after")
     def _check_extras(self) -> Self:
         sparse_only = "top_k shared_ffn_size dense_layers router_score normalize_top_k capacity_factor"
-        sparse_only += " balance_loss_weight balance_loss_scope z_loss_weight router_bias_rate sinkhorn router_counts"
+        sparse_only += (
+            " balance_loss_weight balance_loss_scope z_loss_weight router_bias_rate sinkhorn router_counts"
+        )
         for switch, names in (("num_experts", sparse_only), ("mtp_depth", "mtp_shared mtp_loss_weight")):
             for name in () if getattr(self, switch) else names.split():
                 if self._is_changed(name):
@@ -220,7 +222,9 @@ class Architecture(Section):
         if self.capacity_factor is None and self._is_changed("drop_policy"):
             raise ValueError("model.drop_policy has no effect without model.capacity_factor. Remove it.")
         if self.sinkhorn and self.router_bias_rate:
-            raise ValueError("model.sinkhorn leaves no say to the router's bias. Set model.router_bias_rate=0.")
+            raise ValueError(
+                "model.sinkhorn leaves no say to the router's bias. Set model.router_bias_rate=0."
+            )
         if self.num_experts and self.top_k > self.num_experts:
             raise ValueError(f"model.top_k={self.top_k} is more than model.num_experts={self.num_experts}.")
         for name in _LISTS_OF_LAYERS:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from megaloom.core.checkpoint.foreign import is_megatron
 from megaloom.core.checkpoint.store import CHECKPOINTS, saved_steps
 from megaloom.core.errors import UserError
 from megaloom.data.tokenizers.load import load_tokenizer
@@ -34,7 +35,8 @@ def with_weights(config: Config, weights: str | None = None) -> Config:
         )
     if weights is None:
         return config
-    config = with_own_tokenizer(config, Path(weights)) if is_run(weights) else config
+    if is_run(weights) and not is_megatron(Path(weights).expanduser()):
+        config = with_own_tokenizer(config, Path(weights))
     return config.updated(model=read_model_section({"init_from": weights, "config_from": None}, config.model))
 
 

@@ -18,7 +18,11 @@ def evaluate(trainer: Trainer, sources: Mapping[str, Any], split: str) -> dict[s
     all_counts: Any = Counter()
     for name, dataset in sources.items():
         batches = evaluation_batches(
-            dataset, dp_rank=dp.rank, dp_size=dp.size, micro_batch_size=train.micro_batch, limit=train.eval_samples
+            dataset,
+            dp_rank=dp.rank,
+            dp_size=dp.size,
+            micro_batch_size=train.micro_batch,
+            limit=train.eval_samples,
         )
         sums, counts = trainer.evaluate(batches).totals()
         all_sums.update(sums)

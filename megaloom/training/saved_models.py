@@ -1,4 +1,4 @@
-"""Saved models, from Hugging Face or from a run."""
+"""Saved models, from Hugging Face, from a run or from Megatron."""
 
 import os
 from abc import ABC, abstractmethod
@@ -15,9 +15,11 @@ from torch import Tensor
 from megaloom.core import comm
 from megaloom.core.checkpoint import Checkpoint, boxes, open_checkpoint
 from megaloom.core.checkpoint.buffers import read_buffers
+from megaloom.core.checkpoint.foreign import is_megatron
 from megaloom.core.checkpoint.index import BUFFERS
 from megaloom.core.checkpoint.source import TensorSource, load_weights, some_of
 from megaloom.core.checkpoint.store import candidates, first_sound
+from megaloom.core.checkpoint.together import on_every_rank
 from megaloom.core.errors import UserError, either
 from megaloom.core.local_model import LocalModel
 from megaloom.core.optimizer import DistributedOptimizer
@@ -35,6 +37,7 @@ from megaloom.models.huggingface.weights import HuggingFaceWeights
 from megaloom.models.layers.lora import LoRA, Merged, is_adapter
 from megaloom.models.provider import SOURCES, ModelProvider, family_owner
 from megaloom.training.config import config_file
+from megaloom.training.megatron.checkpoint import MegatronCheckpoint
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -237,8 +240,7 @@ class HuggingFaceModel(SavedModel):
 class SavedRun(SavedModel):
     def __init__(self, name: str, kind: type[ModelProvider] | None) -> None:
         self.name, self._path = name, Path(name).expanduser()
-        # A run's checkpoints all have one shape. Which has sound weights takes a pass over them, so it waits.
-        self.checkpoint = first_sound(candidates(self._path), Checkpoint.check_files, None)
+        self.checkpoint = self._newest()
         fields, self._data = (dict(self.checkpoint.config.get(key) or {}) for key in ("model", "data"))
         saved_as, self.started_from = str(fields.pop("provider", None)), fields.get("init_from")
         if kind is None and saved_as not in BUILT_IN:
@@ -249,6 +251,10 @@ class SavedRun(SavedModel):
         if fields.get("positions") == "rope":
             fields["max_positions"] = max(fields.get("max_positions") or 1, self._data.get("seq_length", 1))
         self.provider = _saved_provider(name, saved_as, fields, kind or BUILT_IN[saved_as])
+
+    def _newest(self) -> Checkpoint:
+        """A run's checkpoints all have one shape. Which has sound weights takes a pass over them, so it waits."""
+        return first_sound(candidates(self._path), Checkpoint.check_files, None)
 
     @property
     def loaded_from(self) -> str:
@@ -284,6 +290,21 @@ class SavedRun(SavedModel):
         read_buffers(self.checkpoint, model, state)
 
 
+class MegatronModel(SavedRun):
+    checkpoint: MegatronCheckpoint
+
+    def _newest(self) -> Checkpoint:
+        return MegatronCheckpoint(self._path)
+
+    def tokenizer(self) -> str | None:
+        return self.checkpoint.tokenizer()
+
+    def weights(self, shapes: Shapes, group: comm.Group | None = None) -> TensorSource:
+        share = slice(None) if group is None else slice(group.rank, None, group.size)
+        on_every_rank(lambda: self.checkpoint.check_files(share), group)
+        return self.checkpoint.weights
+
+
 def is_run(name: str) -> bool:
     """Whether `init_from` takes it for a run or a checkpoint, and not for a Hugging Face name or folder."""
     path = Path(name).expanduser()
@@ -298,6 +319,8 @@ def open_saved_model(
     `kind` is the provider that the user named, if any. With `shape_only`, the folder need have no weights.
     """
     path = Path(name).expanduser()
+    if name and is_megatron(path):
+        return MegatronModel(name, kind)
     if is_run(name):
         if os.path.lexists(path / "adapter_config.json"):
             raise UserError(

@@ -130,7 +130,9 @@ class Trainer:
             scales = losses.scales_by_microbatch(loss_scale, dtype)
         dp, parallel = self.state.dp, self.config.parallel
         microbatches = [
-            Microbatch(batch, (self.config.seed, step, index * dp.size + dp.rank, self.state.cp.rank), scales[index])
+            Microbatch(
+                batch, (self.config.seed, step, index * dp.size + dp.rank, self.state.cp.rank), scales[index]
+            )
             for index, batch in enumerate(batches)
         ]
         schedule = build_schedule(parallel.pass_order, parallel.pp, parallel.vpp, len(batches), forward_only)

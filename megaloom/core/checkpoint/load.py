@@ -1,6 +1,6 @@
 """Puts a checkpoint's state into a model and its optimizer, under any layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,18 @@ def load_checkpoint(
 
     `accept` sees a checkpoint before its tensors are read, and refuses it by raising a UserError.
     """
+    paths = on_first_rank(lambda: candidates(Path(path)), state.host)
+    return load_first_sound(paths, Checkpoint, model, optimizer, state, accept)
+
+
+def load_first_sound(
+    paths: Sequence[Path],
+    open_one: Callable[[Path], Checkpoint],
+    model: LocalModel[Any],
+    optimizer: DistributedOptimizer | None,
+    state: ParallelState,
+    accept: Callable[[Checkpoint], None],
+) -> Checkpoint:
     host = state.host
     states: States = {}
 
@@ -43,7 +55,7 @@ def load_checkpoint(
         read_buffers(checkpoint, model, state)
         fill_weights(checkpoint.weights.read_into, model, optimizer)
 
-    checkpoint = first_sound(on_first_rank(lambda: candidates(Path(path)), host), read, host)
+    checkpoint = first_sound(paths, read, host, open_one)
     if optimizer is not None:
         optimizer.load_states(states)
         optimizer.publish()

@@ -62,14 +62,17 @@ def candidates(path: Path) -> list[Path]:
 
 
 def first_sound(
-    paths: Sequence[Path], use: Callable[[Checkpoint], None], group: comm.Group | None
+    paths: Sequence[Path],
+    use: Callable[[Checkpoint], None],
+    group: comm.Group | None,
+    open_one: Callable[[Path], Checkpoint] = Checkpoint,
 ) -> Checkpoint:
     """The first checkpoint in which `use` meets no damage on any rank. The damaged ones are named."""
     opened: list[Checkpoint] = []
     problems: list[str] = []
 
     def attempt(path: Path) -> None:
-        opened[:] = [Checkpoint(path)]
+        opened[:] = [open_one(path)]
         use(opened[0])
 
     for path in paths:

@@ -175,7 +175,9 @@ def _filled(
     return (entries.clamp(min=0), places), ends, entries < 0
 
 
-def _dropped(choices: Tensor, num_experts: int, capacity: int, is_real: Tensor | None, turns: Tensor | None) -> Tensor:
+def _dropped(
+    choices: Tensor, num_experts: int, capacity: int, is_real: Tensor | None, turns: Tensor | None
+) -> Tensor:
     queues = choices if is_real is None else choices.masked_fill(~is_real[:, None], num_experts)
     counts = count_each(queues.flatten(), num_experts + 1)
     if turns is None:

@@ -173,7 +173,9 @@ class DeepseekV3Provider(GroupedRoutingProvider):
         layer, scaling = super().layer_config(index), self.rope_scaling
         growth = 1.0 if scaling is None else scaling.growth(scaling.mscale_all_dim)
         attention = {
-            "latent": LatentConfig(self.kv_rank, self.query_rank, self.rope_interleaved, self.latent_norm_eps),
+            "latent": LatentConfig(
+                self.kv_rank, self.query_rank, self.rope_interleaved, self.latent_norm_eps
+            ),
             "value_size": self.value_size,
             "scale": (layer.attention.scale or self.head_size**-0.5) * growth**2,
             "bias": self.qkv_bias or self.bias,

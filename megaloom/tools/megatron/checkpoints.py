@@ -2,15 +2,25 @@
 
 import os
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megaloom.core.checkpoint import Checkpoint, store
-from megaloom.core.checkpoint.foreign import refuse_megatron_format
+from megaloom.core.checkpoint.foreign import TRACKER, is_megatron
 from megaloom.core.checkpoint.index import INDEX, INDEX_CHECKSUM
 from megaloom.core.errors import UserError, either
+from megaloom.data.text_encoding import printable, read_text
 from megaloom.models.huggingface.folder import CONFIG
-from megaloom.tools.megatron.model import Keys
+from megaloom.tools.megatron.flags import FLAGS
+from megaloom.training.config import config_file
+from megaloom.training.config.checkpoint import TakenOver
+from megaloom.training.megatron.checkpoint import MegatronCheckpoint, find_iteration
+from megaloom.training.megatron.model_flags import Keys
+from megaloom.training.run.folder import RunFolder
+from megaloom.training.run.lock import LOCK
+
+_BESIDE = "-megaloom"
+_LOGS = ("*.log", "*.out", "*.err", "events.out.tfevents.*", LOCK)
 
 
 @dataclass(frozen=True)
@@ -21,47 +31,150 @@ class Origin:
     """None for random ones."""
     resumes: bool = False
     """Whether the step, the data position and the optimizer come along."""
+    checkpoint: Checkpoint | None = None
+    """Unless it is a Hugging Face model."""
+    taken_over: TakenOver | None = None
+    """If Megatron trained them, in this checkpoint or before it."""
+    is_own: bool = False
+    """Whether it is the run's own folder."""
+
+    @property
+    def is_megatron(self) -> bool:
+        return isinstance(self.checkpoint, MegatronCheckpoint)
+
+    @property
+    def goes_on(self) -> TakenOver | None:
+        """The record of a run that Megatron began, and not only its weights."""
+        return self.taken_over if self.taken_over and self.taken_over.step is not None else None
+
+
+def run_folder(args: Namespace) -> str:
+    """Megatron's folder is never changed, so a run that is told to save there does so beside it."""
+    if not args.save:
+        return _unsaved_folder()
+    return os.path.abspath(args.save) + _BESIDE if is_megatron(Path(args.save)) else args.save
 
 
 def find_origin(args: Namespace) -> Origin:
-    for name in (args.save, args.load, args.pretrained_checkpoint):
-        if name:
-            refuse_megatron_format(Path(name))
-    if args.load and _holds_checkpoint(load := Path(args.load)):
-        chosen = load if args.ckpt_step is None else _at_step(load, args.ckpt_step)
-        return Origin(str(chosen), resumes=not args.finetune)
-    if args.load and os.path.lexists(Path(args.load) / CONFIG):
+    load = Path(args.load) if args.load else None
+    is_own = load is not None and bool(args.save) and load.resolve() == Path(args.save).resolve()
+    if load is not None and is_megatron(load):
+        beside = Path(run_folder(args))
+        if not (is_own and _has_gone_on(args, beside)):
+            return _of_megatron(
+                MegatronCheckpoint(find_iteration(load, args.ckpt_step)), args, not args.finetune
+            )
+        load = beside
+    if load is not None and _holds_checkpoint(load):
+        return _of_run(
+            load if args.ckpt_step is None else _at_step(load, args.ckpt_step), not args.finetune, is_own
+        )
+    if load is not None and os.path.lexists(load / CONFIG):
         return Origin(args.load)
-    if args.pretrained_checkpoint:
-        return Origin(args.pretrained_checkpoint)
+    if load is not None:
+        _refuse_unknown_contents(load, args)
+    if weights := args.pretrained_checkpoint:
+        if is_megatron(Path(weights)):
+            return replace(
+                _of_megatron(MegatronCheckpoint(Path(weights)), args, resumes=False), is_own=is_own
+            )
+        is_ours = os.path.isdir(weights) and _holds_checkpoint(Path(weights))
+        return _of_run(Path(weights), False, is_own) if is_ours else Origin(weights, is_own=is_own)
     if args.exit_on_missing_checkpoint:
         raise UserError(f"--load {args.load} holds no checkpoint, and --exit-on-missing-checkpoint is given.")
-    return Origin()
+    return Origin(is_own=is_own)
 
 
 def checkpoint_keys(args: Namespace, origin: Origin) -> Keys:
-    is_own = bool(args.load and args.save) and Path(args.load).resolve() == Path(args.save).resolve()
     # An empty folder counts too, so that the printed config goes on from what its first job saves.
-    resumes_own = is_own and not args.finetune and args.ckpt_step is None
+    resumes_own = origin.is_own and not args.finetune and args.ckpt_step is None
     keys: Keys = {
-        "run_dir": args.save or _unsaved_folder(),
+        "run_dir": run_folder(args),
         "checkpoint.save": bool(args.save),
         "checkpoint.resume": resumes_own,
         "checkpoint.load_optimizer": not args.no_load_optim,
         "checkpoint.minutes": None,
         "checkpoint.keep": None,
+        "checkpoint.taken_over": origin.taken_over and origin.taken_over.model_dump(),
     }
     if args.save:
         keys |= {"checkpoint.interval": args.save_interval}
     if args.save and args.save_retain_interval:
         keys |= {"checkpoint.keep": 1, "checkpoint.keep_every": args.save_retain_interval}
     if every := args.exit_interval:
-        done = _newest_step(Path(str(origin.name))) if origin.resumes else 0
+        done = origin.checkpoint.step if origin.checkpoint and origin.resumes else 0
         keys["train.stop_at_step"] = (done // every + 1) * every
     if not origin.resumes:
         return keys | {"model.init_from": origin.name}
     # As a Path, or a folder named by a number would be read as a step.
-    return keys if resumes_own else keys | {"checkpoint.resume_from": Path(str(origin.name)).absolute()}
+    source = {"checkpoint.resume_from": Path(str(origin.name)).absolute()}
+    return keys if resumes_own and not origin.is_megatron else keys | source
+
+
+def _of_megatron(checkpoint: MegatronCheckpoint, args: Namespace, resumes: bool) -> Origin:
+    record, resumes = checkpoint.record, resumes and not checkpoint.is_released
+    if resumes and args.no_load_optim:  # Megatron then starts its schedule again.
+        record = record.model_copy(update={"uncounted_samples": record.samples})
+    is_own = bool(args.load and args.save) and Path(args.load).resolve() == Path(args.save).resolve()
+    return Origin(
+        str(checkpoint.path), resumes, checkpoint, record if resumes else _for_weights(record), is_own
+    )
+
+
+def _of_run(folder: Path, resumes: bool, is_own: bool) -> Origin:
+    checkpoint = _newest(folder)
+    record = _record_in(checkpoint)
+    return Origin(
+        str(folder), resumes, checkpoint, record if resumes else record and _for_weights(record), is_own
+    )
+
+
+def _record_in(checkpoint: Checkpoint) -> TakenOver | None:
+    stored = checkpoint.config.get("checkpoint", {}).get("taken_over")
+    return None if stored is None else config_file.validate(TakenOver, stored, "checkpoint.taken_over")
+
+
+def _for_weights(record: TakenOver) -> TakenOver:
+    """A new run does what its flags say, but its model is the one that was trained."""
+    of_model = [flag for flag in record.idle_flags if flag in FLAGS and FLAGS[flag].key.startswith("model.")]
+    return TakenOver(release=record.release, idle_flags=of_model)
+
+
+def _has_gone_on(args: Namespace, beside: Path) -> bool:
+    """Whether the job's checkpoint is in the folder beside Megatron's."""
+    if args.ckpt_step is not None:
+        return args.ckpt_step in store.saved_steps(beside / store.CHECKPOINTS)
+    if not _holds_checkpoint(beside):
+        return False
+    ours, tracker = _newest(beside), Path(args.load) / TRACKER
+    record = _record_in(ours)
+    latest = read_text(tracker).strip() if tracker.exists() else ""
+    if latest.isdecimal() and record and record.step is not None and int(latest) > ours.step:
+        raise UserError(
+            f"{beside} went on from step {record.step} to {ours.step}, but Megatron has reached {latest} in "
+            f"{args.load}. Choose one: --ckpt-step {latest}, or --load {beside} --save {beside}."
+        )
+    return True
+
+
+def _refuse_unknown_contents(load: Path, args: Namespace) -> None:
+    """Whatever it is, the user meant it to be loaded. Only a run's own files and logs are no sign of that."""
+    if os.path.lexists(load) and not load.is_dir():
+        raise UserError(f"--load {load} is not a folder. Name the folder that holds the checkpoints.")
+    if not load.is_dir() or RunFolder(load).has_begun:
+        return
+    logs = [
+        Path(name).resolve()
+        for name in (args.tensorboard_dir, args.data_cache_path, args.wandb_save_dir)
+        if name
+    ]
+    for path in (path for path in load.resolve().rglob("*") if not path.is_dir() or path.is_symlink()):
+        in_logs = any(path.is_relative_to(log) and log != load.resolve() for log in logs)
+        if not (in_logs or any(map(path.match, _LOGS))):
+            raise UserError(
+                f"--load {load} holds {printable(path.relative_to(load.resolve()))}, but no checkpoint of "
+                "Megatron's, megaloom's or Hugging Face's. To start from random weights, name an empty folder."
+            )
 
 
 def _holds_checkpoint(folder: Path) -> bool:
@@ -75,8 +188,8 @@ def _holds_checkpoint(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in (INDEX, INDEX_CHECKSUM))
 
 
-def _newest_step(folder: Path) -> int:
-    return store.first_sound(store.candidates(folder), Checkpoint.check_files, None).step
+def _newest(folder: Path) -> Checkpoint:
+    return store.first_sound(store.candidates(folder), Checkpoint.check_files, None)
 
 
 def _at_step(folder: Path, step: int) -> Path:

@@ -9,7 +9,8 @@ from megaloom.core.errors import UserError
 from megaloom.data.text_encoding import printable, read_text
 from megaloom.data.tokenizers.files import END_OF_TEXT
 from megaloom.models.families.bert import BertProvider
-from megaloom.tools.megatron.model import Keys, Script
+from megaloom.training.megatron.model import Script
+from megaloom.training.megatron.model_flags import Keys
 
 _TIKTOKEN_SIZE, _TIKTOKEN_END = 2**17, 2
 
@@ -72,6 +73,7 @@ def _tokenizer(script: Script, args: Namespace) -> Keys:
 
     if kind == "NullTokenizer":
         size, end = int(needed("vocab-size")), args.null_tokenizer_eod_id
+        size += args.release is not None and args.release < 18  # Its end token came on top.
         special = {"gpt": 0, "bert": len(BertProvider().special_tokens()), "t5": args.vocab_extra_ids}[script]
         return {"model.vocab_size": size + special, "data.eod_token": size - 1 if end is None else end}
     if kind == "TikTokenizer":

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from megaloom.core.errors import UserError
-from megaloom.tools.megatron.model import Keys
+from megaloom.training.megatron.model_flags import Keys
 
 
 def parallel_keys(args: Namespace, keys: Keys) -> Keys:
@@ -19,12 +19,17 @@ def parallel_keys(args: Namespace, keys: Keys) -> Keys:
     if args.num_experts:
         fields["expert_tp"] = args.expert_tensor_parallel_size
     if args.use_tp_pp_dp_mapping:
-        fields["order"] = "tp-cp-ep-pp-dp"
+        fields["order"] = _pipeline_before_data(args)
     if chunk := args.num_layers_per_virtual_pipeline_stage:
         # Megatron can count the embedding and the loss as a layer each. Our stages are balanced by cost.
         layers, pp = keys["model.num_layers"], max(args.pipeline_model_parallel_size, 1)
         fields["vpp"] = -(-layers // (pp * chunk))
     return {f"parallel.{name}": value for name, value in fields.items()}
+
+
+def _pipeline_before_data(args: Namespace) -> str:
+    """Experts take the ranks of context parallelism as replicas, so that axis moves along with the data's."""
+    return "tp-cp-ep-pp-dp" if args.context_parallel_size == 1 else "tp-ep-pp-cp-dp"
 
 
 def train_keys(args: Namespace, keys: Keys) -> Keys:
@@ -41,6 +46,7 @@ def train_keys(args: Namespace, keys: Keys) -> Keys:
     has_validation = keys.get("data.valid_paths") or any(share.strip("0.") for share in shares[1:2])
     if args.eval_iters and args.eval_interval and has_validation:
         fields |= {"eval_interval": args.eval_interval, "eval_batches": args.eval_iters}
+        fields["eval_batch_size"] = args.eval_global_batch_size
     return {f"train.{name}": value for name, value in (fields | _watchers(args)).items()}
 
 

@@ -29,6 +29,7 @@ TABLE = {
         Flag("train-data-path", list, None, "data.paths", "whole files"),
         Flag("valid-data-path", list, None, "data.valid_paths", "without weights"),
         Flag("test-data-path", list, None, "data.test_paths", "without weights"),
+        Flag("data-cache-path", str, None, "", "nothing is cached; it may lie in `--load`"),
         Flag("mock-data", bool, False, "data.paths", "`<mock>`, split 1,1,1"),
         Flag("split", str, "969,30,1", "data.split", "its numbers"),
         Flag("dataloader-type", ("single",), "single", "data.order", "`megatron` for GPT"),
@@ -142,6 +143,7 @@ TABLE = {
         Flag("wandb-project", str, None, "train.wandb", "`project`"),
         Flag("wandb-exp-name", str, None, "train.wandb", "`name`"),
         Flag("wandb-entity", str, None, "train.wandb", "`entity`"),
+        Flag("wandb-save-dir", str, None, "", "its files go to the run's folder; this one may lie in `--load`"),
         Flag("profile", bool, False, "train.profile", "with torch's profiler"),
         Flag("profile-step-start", int, 10, "train.profile", "the last step before the trace"),
         Flag("profile-step-end", int, 12, "train.profile", "the last step in it"),
@@ -177,7 +179,7 @@ WITHOUT_EFFECT = {
         moe-layer-recompute empty-unused-memory-level inference-* fine-grained-activation-offloading
         offload-modules eval-micro-batch-size""",
     "Data loading": """
-        num-workers data-cache-path data-impl no-mmap-bin-files no-create-attention-mask-in-dataloader
+        num-workers data-impl no-mmap-bin-files no-create-attention-mask-in-dataloader
         num-dataset-builder-threads tiktoken-*""",
     "Checkpoint files": """
         ckpt-format auto-detect-ckpt-format use-dist-ckpt dist-ckpt-* ckpt-fully-parallel-*
@@ -187,5 +189,5 @@ WITHOUT_EFFECT = {
     "Logging": """
         log-* no-log-* logging-level timing-log-* tensorboard-log-interval tensorboard-queue-size
         moe-per-layer-logging no-barrier-with-level-1-timing no-check-for-nan-in-loss-and-grad rerun-mode
-        no-one-logger wandb-save-dir use-pytorch-profiler no-manual-gc-eval test-mode""",
+        no-one-logger use-pytorch-profiler no-manual-gc-eval test-mode""",
 }

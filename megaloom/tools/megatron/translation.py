@@ -18,14 +18,23 @@ from megaloom.tools.megatron.differences import differences
 from megaloom.tools.megatron.execution import parallel_keys, train_keys
 from megaloom.tools.megatron.flags import FLAGS, TABLE
 from megaloom.tools.megatron.logs import LogLines, TensorBoardTags
-from megaloom.tools.megatron.model import MODEL_GROUPS, Keys, Script, model_keys, with_saved_sizes
-from megaloom.tools.megatron.parsing import copied, parse
+from megaloom.tools.megatron.parsing import parse
 from megaloom.tools.megatron.schedule import batch_keys, optimizer_keys
+from megaloom.tools.megatron.takeover import (
+    as_trained,
+    stored_schedule,
+    takeover_notice,
+    with_saved_tokenizer,
+)
 from megaloom.training.callbacks import Callback
 from megaloom.training.config import config_file
 from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.lengths import without_replaced_units
 from megaloom.training.config.schema import Config, ParallelConfig
+from megaloom.training.megatron.arguments import as_read_by, changed_by
+from megaloom.training.megatron.checkpoint import MegatronCheckpoint
+from megaloom.training.megatron.model import Script, model_keys, with_saved_sizes
+from megaloom.training.megatron.model_flags import MODEL_TABLE, Keys, copied
 from megaloom.training.saved_models import open_saved_model
 
 
@@ -42,29 +51,36 @@ def translate(script: Script, words: Sequence[str], world_size: int) -> Translat
     args, without_effect, own_flags = parse(words)
     overrides = config_file.parse_flags(own_flags)
     origin = find_origin(args)
-    saved = None if origin.name is None else open_saved_model(origin.name).provider
+    record, begun = origin.taken_over, origin.goes_on
+    idle = [] if record is None else changed_by(record.idle_flags, args)
+    args = as_read_by(record and int(record.release.removeprefix("0.")), idle, args)
+    saved = _saved_provider(origin)
     if saved is not None and args.use_checkpoint_args:
-        args = with_saved_sizes(args, saved)
+        args = with_saved_sizes(with_saved_tokenizer(args, origin), saved)
 
-    keys = copied(args, [group for group in TABLE if group not in MODEL_GROUPS])
+    keys = copied(args, [flags for group, flags in TABLE.items() if group not in MODEL_TABLE])
     keys |= model_keys(script, args) | data_keys(script, args) | checkpoint_keys(args, origin)
     inherited = {} if saved is None else _inherited(keys, saved, args)
     notes = [f"{key} is taken from {origin.name}." for key in inherited if keys.get(key, 0) is None]
-    keys |= inherited
+    keys |= inherited | as_trained(args, origin, keys, saved)
     keys |= parallel_keys(args, keys) | train_keys(args, keys)
-    keys |= batch_keys(args, _replicas(config_file.merge(_nested(keys), overrides), world_size))
-    keys |= optimizer_keys(args, keys)
+    keys |= batch_keys(args, _replicas(config_file.merge(_nested(keys), overrides), world_size), begun)
+    keys |= optimizer_keys(args, keys, begun)
+    keys |= stored_schedule(args, origin, keys)
     values = config_file.merge(without_replaced_units(_nested(keys), overrides), overrides)
     config = with_model_sizes(Config.from_dict(values))
 
     is_overruled = args.global_batch_size not in (None, keys["train.global_batch_size"])
     if args.step_batch_size_schedule and is_overruled:
         without_effect.append("--global-batch-size (--step-batch-size-schedule takes its place)")
-    notes += differences(script, args, config, origin.resumes)
+    notes += differences(script, args, config, origin)
     loggers: list[Callback] = [LogLines(args.log_throughput)]
     if args.tensorboard_dir:
         loggers.append(TensorBoardTags(args.tensorboard_dir))
-    return Translation(config, loggers, _notices(without_effect, notes, _warnings(args, origin, config)))
+    warnings = _warnings(args, origin, config)
+    return Translation(
+        config, loggers, _notices(takeover_notice(args, origin, idle), without_effect, notes, warnings)
+    )
 
 
 @contextmanager
@@ -77,6 +93,12 @@ def naming_flags() -> Iterator[None]:
             if names := [f"--{flag.name}" for flag in FLAGS.values() if flag.key == key]:
                 error.args = (f"{error}\n  {key} comes from {', '.join(names)}.",)
         raise
+
+
+def _saved_provider(origin: Origin) -> ModelProvider | None:
+    if isinstance(origin.checkpoint, MegatronCheckpoint):
+        return origin.checkpoint.provider
+    return None if origin.name is None else open_saved_model(origin.name).provider
 
 
 def _inherited(keys: Keys, saved: ModelProvider, args: Namespace) -> Keys:
@@ -113,8 +135,10 @@ def _warnings(args: Namespace, origin: Origin, config: Config) -> Iterator[str]:
         )
 
 
-def _notices(without_effect: list[str], notes: list[str], warnings: Iterable[str]) -> str:
-    lines = []
+def _notices(
+    opening: Iterable[str], without_effect: list[str], notes: list[str], warnings: Iterable[str]
+) -> str:
+    lines = list(opening)
     if without_effect:
         lines.append("These flags only select a kernel, tune or log, and have no effect here:")
         text = " ".join(without_effect)

@@ -49,7 +49,9 @@ class Arguments(Namespace):
 
 def release_of(stored: Arguments) -> int:
     """13 for 0.13 and all before it, and 20 for 0.20 and all after it."""
-    known = [number for number, name in enumerate(_NEWCOMERS.split(), _FIRST_RELEASE + 1) if name in vars(stored)]
+    known = [
+        number for number, name in enumerate(_NEWCOMERS.split(), _FIRST_RELEASE + 1) if name in vars(stored)
+    ]
     return max(known, default=_FIRST_RELEASE)
 
 
@@ -68,13 +70,21 @@ def idle_flags(stored: Arguments) -> list[str]:
         "reset-position-ids": stored.position_embedding_type == "learned_absolute",
         "rampup-batch-size": "step_batch_size_schedule" not in vars(stored),
     }
-    given = {flag: getattr(stored, flag.replace("-", "_")) for flag in IDLE}
-    return [flag for flag, value in given.items() if value not in (None, IDLE[flag]) and not had_effect[flag]]
+    return changed_by([flag for flag in IDLE if not had_effect[flag]], stored)
+
+
+def changed_by(idle: list[str], args: Namespace) -> list[str]:
+    """Those of the idle flags that `args` give."""
+    return [
+        flag
+        for flag in IDLE
+        if flag in idle and getattr(args, flag.replace("-", "_")) not in (None, IDLE[flag])
+    ]
 
 
 def as_read_by(release: int | None, idle: list[str], args: Namespace) -> Namespace:
     """Flags with the meaning that a release gave them. `release` is None for a run that Megatron never trained."""
-    held = {flag.replace("-", "_"): IDLE[flag] for flag in idle if flag in IDLE}
+    held = {flag.replace("-", "_"): IDLE[flag] for flag in idle}
     return Namespace(**vars(args) | held | {"release": release})
 
 
@@ -89,7 +99,9 @@ def model_flags(stored: Arguments) -> Namespace:
         if isinstance(flag.kind, tuple) and value not in (flag.default, *flag.kind):
             lacking.append(f"--{flag.name} {value}")
     if lacking:
-        raise UserError(f"It was trained with {printable(lacking[0])}, and megaloom can't read such a checkpoint.")
+        raise UserError(
+            f"It was trained with {printable(lacking[0])}, and megaloom can't read such a checkpoint."
+        )
     return as_read_by(release_of(stored), idle_flags(stored), Namespace(**values))
 
 

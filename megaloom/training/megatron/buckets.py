@@ -16,7 +16,9 @@ class Spot(NamedTuple):
     start: int
 
 
-def spots_in(lengths: Sequence[int], members: Sequence[Parameter], model: Parameters) -> dict[Parameter, Spot]:
+def spots_in(
+    lengths: Sequence[int], members: Sequence[Parameter], model: Parameters
+) -> dict[Parameter, Spot]:
     """For buckets whose lengths were stored. `members` are in the order of registration."""
     spots, bucket, end = {}, 0, 0
     for member in reversed(members):
@@ -25,7 +27,9 @@ def spots_in(lengths: Sequence[int], members: Sequence[Parameter], model: Parame
         spots[member] = Spot(bucket, _aligned(end))
         end = _aligned(end) + _size(member, model)
     if bucket + 1 != len(lengths) or not end <= lengths[bucket] <= _aligned(end):
-        raise ValueError(f"the model's parameters don't fill the optimizer's buckets of {list(lengths)} elements")
+        raise ValueError(
+            f"the model's parameters don't fill the optimizer's buckets of {list(lengths)} elements"
+        )
     return spots
 
 
@@ -49,7 +53,9 @@ def starts_in(
         if end >= limit or is_alone:
             closed, end = closed + end, 0
     if closed + end != length:
-        raise ValueError(f"the model's parameters take {closed + end:,} of the optimizer's {length:,} elements")
+        raise ValueError(
+            f"the model's parameters take {closed + end:,} of the optimizer's {length:,} elements"
+        )
     return starts
 
 

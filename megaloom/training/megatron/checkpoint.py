@@ -45,13 +45,19 @@ def find_iteration(folder: Path, step: int | None = None) -> Path:
             raise UserError(f"--ckpt-step {step}, but {folder} is one checkpoint. Remove the flag.")
         return folder
     with reading(folder):
-        saved = [path.name for path in sorted(folder.glob(ITERATIONS))] + [_RELEASED] * (folder / _RELEASED).is_dir()
-    way_out = f"Name the folder of one checkpoint: {either(saved[-3:])}." if saved else "It has no checkpoint."
+        saved = [path.name for path in sorted(folder.glob(ITERATIONS))] + [_RELEASED] * (
+            folder / _RELEASED
+        ).is_dir()
+    way_out = (
+        f"Name the folder of one checkpoint: {either(saved[-3:])}." if saved else "It has no checkpoint."
+    )
     if step is None and not (folder / TRACKER).exists():
         raise UserError(f"{folder} lacks {TRACKER}, so its last save may not have been finished. {way_out}")
     latest = read_text(folder / TRACKER).strip() if step is None else str(step)
     if not re.fullmatch(f"[0-9]{{1,12}}|{_RELEASED}", latest):
-        raise UserError(f"{folder / TRACKER} holds neither an iteration's number nor '{_RELEASED}'. {way_out}")
+        raise UserError(
+            f"{folder / TRACKER} holds neither an iteration's number nor '{_RELEASED}'. {way_out}"
+        )
     path = folder / (latest if latest == _RELEASED else f"iter_{int(latest):07d}")
     if not is_megatron_iteration(path):
         source = folder / TRACKER if step is None else "--ckpt-step"
@@ -71,7 +77,9 @@ class MegatronCheckpoint(Checkpoint):
             self._describe(files)
             files.bind(model := Parameters(self.provider, args, release_of(args)), args)
             if surplus := files.surplus():
-                raise UserError(f"{self.path} holds {printable(some_of(surplus))}, which megaloom's GPT model lacks.")
+                raise UserError(
+                    f"{self.path} holds {printable(some_of(surplus))}, which megaloom's GPT model lacks."
+                )
             self._sections = self._model_sections(model)
             has_optimizer = "optimizer" in files.common and not self.is_released
             if with_optimizer and has_optimizer:
@@ -91,7 +99,9 @@ class MegatronCheckpoint(Checkpoint):
     def tokenizer(self) -> str | None:
         """The files that were saved along, or those that the run named if they can be read here."""
         for spec in (self.path / TOKENIZER, self.args.tokenizer_model, self.args.vocab_file):
-            is_on_hub = spec is self.args.tokenizer_model and self.args.tokenizer_type == "HuggingFaceTokenizer"
+            is_on_hub = (
+                spec is self.args.tokenizer_model and self.args.tokenizer_type == "HuggingFaceTokenizer"
+            )
             with suppress(UserError):
                 if isinstance(spec, str | Path) and (is_on_hub or Path(spec).exists()):
                     load_tokenizer(str(spec))
@@ -117,9 +127,14 @@ class MegatronCheckpoint(Checkpoint):
     def _describe(self, files: Files) -> None:
         args, schedule = self.args, files.common.get("opt_param_scheduler")
         try:
-            fields = {key.removeprefix("model."): value for key, value in model_keys("gpt", model_flags(args)).items()}
+            fields = {
+                key.removeprefix("model."): value
+                for key, value in model_keys("gpt", model_flags(args)).items()
+            }
             name = fields.pop("provider")
-            self.provider = config_file.validate(BUILT_IN[name], fields | {"vocab_size": args.padded_vocab_size}, "model")
+            self.provider = config_file.validate(
+                BUILT_IN[name], fields | {"vocab_size": args.padded_vocab_size}, "model"
+            )
         except UserError as error:
             raise UserError(f"{self.path}: {error}") from None
         samples = int(args.consumed_train_samples or 0)
@@ -131,7 +146,10 @@ class MegatronCheckpoint(Checkpoint):
             uncounted_samples=max(samples - int(schedule["num_steps"]), 0) if schedule else 0,
             batch_size=args.global_batch_size,
         )
-        model = {"provider": name, **self.provider.model_dump(mode="json", exclude={"init_from", "config_from"})}
+        model = {
+            "provider": name,
+            **self.provider.model_dump(mode="json", exclude={"init_from", "config_from"}),
+        }
         self.config = {"model": model, **run_sections(args, schedule, self.record)}
 
     def _model_sections(self, model: Parameters) -> dict[str, dict[str, Stored]]:
@@ -149,7 +167,9 @@ class MegatronCheckpoint(Checkpoint):
         files, weights = self._files, dict(self._sections[WEIGHTS])
         sections: dict[str, dict[str, Stored]] = {WEIGHTS: weights}
         header = cache(files.optimizer_header)
-        step = cache(lambda: _constant(torch.tensor(float(max(numbers_under(("step", "common_step"), header()))))))
+        step = cache(
+            lambda: _constant(torch.tensor(float(max(numbers_under(("step", "common_step"), header())))))
+        )
         for name in model.shapes:
             keys = set(files.state_keys(*model.by_name[name][0]))
             if keys - {MASTER} not in (set(MOMENTS), {"momentum_buffer"}):

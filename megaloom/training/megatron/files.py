@@ -68,7 +68,9 @@ class Files(ABC):
         """A chunk without experts has no buffer for them."""
         return sum(any(self._members(Place(place.stage, chunk), apart, 0)) for chunk in range(place.chunk))
 
-    def _gathered(self, key: str, place: Place, parameter: Parameter, state_of: Callable[[int], Any]) -> Stored:
+    def _gathered(
+        self, key: str, place: Place, parameter: Parameter, state_of: Callable[[int], Any]
+    ) -> Stored:
         """From the object in which a tensor-parallel rank's buckets lie end to end."""
         model, apart = self._model, self._is_apart(parameter)
         ranks, index = model.ranks_of(parameter), self._buffer_index(place, apart)
@@ -87,7 +89,9 @@ class Files(ABC):
 
 def numbers_under(names: tuple[str, ...], holder: Any, depth: int = 6) -> Iterator[float]:
     """Those with one of these keys, wherever the optimizer's class and the release have put them."""
-    items = holder.items() if isinstance(holder, dict) else enumerate(holder) if isinstance(holder, list) else ()
+    items = (
+        holder.items() if isinstance(holder, dict) else enumerate(holder) if isinstance(holder, list) else ()
+    )
     for key, value in items:
         if key in names and isinstance(value, ArchivedTensor):
             yield value.read((slice(0, 1),) * len(value.shape)).item()

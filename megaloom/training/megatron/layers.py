@@ -15,7 +15,9 @@ _LONGEST_PATTERN = 10_000
 
 
 def experts(args: Namespace, layers: int) -> Keys:
-    pattern = _pattern("--moe-layer-freq", args.moe_layer_freq, layers, lambda layer, period: layer % period == 0)
+    pattern = _pattern(
+        "--moe-layer-freq", args.moe_layer_freq, layers, lambda layer, period: layer % period == 0
+    )
     # Megatron adds each layer's auxiliary loss, where we take their mean.
     passes = sum(pattern) + pattern[-1] * args.mtp_num_layers
     balancing = args.moe_router_load_balancing_type
@@ -40,7 +42,8 @@ def family_flags(args: Namespace) -> list[str]:
         "--attention-output-gate": args.attention_output_gate,
         "--moe-shared-expert-gate": _has_shared_gate(args),
         "--moe-router-group-topk": args.num_experts and args.moe_router_group_topk,
-        "--moe-router-topk-scaling-factor": args.num_experts and args.moe_router_topk_scaling_factor not in (None, 0, 1),
+        "--moe-router-topk-scaling-factor": args.num_experts
+        and args.moe_router_topk_scaling_factor not in (None, 0, 1),
     }
     return [flag for flag, value in given.items() if value]
 
@@ -56,12 +59,11 @@ def family_fields(args: Namespace, fields: Keys) -> Keys:
         raise UserError(f"megaloom has no model with both {deepseek[0]} and {qwen[0]}. Remove one.")
     if not flags:
         return {}
-    own = {"rotary_fraction": fields.get("rotary_fraction", 1.0)}
     if fields["positions"] != "rope" and (args.multi_latent_attention or qwen):
         raise UserError(f"{flags[0]} needs --position-embedding-type rope.")
     if qwen:
-        return own | _hybrid(args, fields)
-    own |= _latent(args) if args.multi_latent_attention else {"provider": "glm4_moe"}
+        return _hybrid(args, fields)
+    own = _latent(args) if args.multi_latent_attention else {"provider": "glm4_moe"}
     return own | (_groups(args) if args.num_experts else {})
 
 
@@ -89,7 +91,9 @@ def _groups(args: Namespace) -> Keys:
     if not (chosen := args.moe_router_group_topk):
         return fields
     if not args.moe_router_num_groups or chosen > args.moe_router_topk:
-        raise UserError("--moe-router-group-topk needs --moe-router-num-groups, and can't exceed --moe-router-topk.")
+        raise UserError(
+            "--moe-router-group-topk needs --moe-router-num-groups, and can't exceed --moe-router-topk."
+        )
     if args.moe_router_num_groups > 1:
         by_logits = args.moe_router_score_function == "softmax" and not args.moe_router_pre_softmax
         fields |= {"group_best": args.moe_router_topk // chosen, "groups_by_logits": by_logits}
@@ -104,7 +108,9 @@ def _latent(args: Namespace) -> Keys:
         "--rotary-seq-len-interpolation-factor": args.rotary_seq_len_interpolation_factor,
     }
     for flag in (flag for flag, value in others.items() if value):
-        raise UserError(f"--multi-latent-attention has rotary positions of its own, and no use for {flag}. Remove it.")
+        raise UserError(
+            f"--multi-latent-attention has rotary positions of its own, and no use for {flag}. Remove it."
+        )
     return {
         "provider": "deepseek_v3",
         "num_kv_heads": args.num_attention_heads,
@@ -123,14 +129,19 @@ def _yarn(args: Namespace) -> Keys | None:
     if factor <= 1 or (args.rope_type == "rope" and not all_dim):
         return None
     if args.rope_type == "rope":
-        raise UserError("With --rope-type rope, megaloom can't scale the scores by --mscale-all-dim. Remove one.")
+        raise UserError(
+            "With --rope-type rope, megaloom can't scale the scores by --mscale-all-dim. Remove one."
+        )
     positions = args.max_position_embeddings if is_old else _YARN_POSITIONS
     scaling = {"type": "yarn", "factor": factor, "original_max_positions": positions}
     if all_dim and args.mscale and (not is_old or args.mscale == all_dim):
         return scaling | {"mscale": args.mscale, "mscale_all_dim": all_dim}
     turned, whole = (1 + 0.1 * mscale * math.log(factor) for mscale in (args.mscale, all_dim))
     # Up to 0.13, the scores were scaled by --mscale too.
-    return scaling | {"attention_factor": turned / whole, "mscale_all_dim": args.mscale if is_old else all_dim}
+    return scaling | {
+        "attention_factor": turned / whole,
+        "mscale_all_dim": args.mscale if is_old else all_dim,
+    }
 
 
 def _has_shared_gate(args: Namespace) -> bool:
@@ -144,9 +155,13 @@ def _hybrid(args: Namespace, fields: Keys) -> Keys:
     linear = [0] * layers
     if args.experimental_attention_variant:
         if not args.swiglu:
-            raise UserError(f"{flag} needs --swiglu, since Megatron's linear attention takes the MLP's activation.")
+            raise UserError(
+                f"{flag} needs --swiglu, since Megatron's linear attention takes the MLP's activation."
+            )
         text = args.linear_attention_freq or ""
-        linear = _pattern("--linear-attention-freq", text, layers, lambda layer, period: (layer + 1) % period > 0)
+        linear = _pattern(
+            "--linear-attention-freq", text, layers, lambda layer, period: (layer + 1) % period > 0
+        )
     return {
         "provider": "qwen3_5_moe" if args.num_experts else "qwen3_5",
         "full_attention_layers": [layer for layer, is_linear in enumerate(linear) if not is_linear],

@@ -88,9 +88,13 @@ class Legacy(Files):
     def _members(self, place: Place, apart: bool, expert_rank: int) -> list[Parameter]:
         """The file lists them in their order, whichever library's modules they were."""
         order = {name: number for number, name in enumerate(self._held(0, place, expert_rank))}
-        return sorted(super()._members(place, apart, expert_rank), key=lambda each: order[self._name(each, order)])
+        return sorted(
+            super()._members(place, apart, expert_rank), key=lambda each: order[self._name(each, order)]
+        )
 
-    def _find_slots(self, stage: int, apart: bool, expert_rank: int) -> dict[tuple[Place, Parameter], tuple[int, int]]:
+    def _find_slots(
+        self, stage: int, apart: bool, expert_rank: int
+    ) -> dict[tuple[Place, Parameter], tuple[int, int]]:
         """Each parameter's group, and its number in that."""
         outer, slots = self._optimizer(0, stage, expert_rank, apart), {}
         places = [Place(stage, chunk) for chunk in range(self._model.vpp)]
@@ -99,22 +103,33 @@ class Legacy(Files):
             kind = not group["wd_mult"], group.get("is_decoupled_lr") or not group.get("default_config", True)
             mine = [member for member in members if self._kind_of(member[1]) == kind]
             if group["params"] and len(mine) != len(group["params"]):
-                raise ValueError(f"an optimizer's group has {len(group['params'])} parameters, not {len(mine)}")
+                raise ValueError(
+                    f"an optimizer's group has {len(group['params'])} parameters, not {len(mine)}"
+                )
             slots |= {member: (index, number) for number, member in enumerate(mine) if group["params"]}
         return slots
 
     def _kind_of(self, parameter: Parameter) -> tuple[bool, bool]:
         """Whether it is spared the weight decay, and whether it has a rate of its own."""
-        decays_anyway = self._args.apply_wd_to_qk_layernorm and re.search(r"\.[qk]_layernorm\.", parameter.names[0])
+        decays_anyway = self._args.apply_wd_to_qk_layernorm and re.search(
+            r"\.[qk]_layernorm\.", parameter.names[0]
+        )
         is_table = parameter.ours in ("embedding.weight", "head.weight")
-        return len(parameter.shape) == 1 and not decays_anyway, is_table and self._args.decoupled_lr is not None
+        return len(
+            parameter.shape
+        ) == 1 and not decays_anyway, is_table and self._args.decoupled_lr is not None
 
     def _name(self, parameter: Parameter, held: dict[str, Any]) -> str:
         names = list(parameter.names)
         if parameter.expert is not None:
             number = self._model.local_expert(parameter)
-            each = [name.replace("mlp.linear", f"mlp.experts.local_experts.{number}.linear") for name in names]
-            names = [*each, *(f"{name.replace('mlp.linear', 'mlp.experts.linear')}{number}" for name in names)]
+            each = [
+                name.replace("mlp.linear", f"mlp.experts.local_experts.{number}.linear") for name in names
+            ]
+            names = [
+                *each,
+                *(f"{name.replace('mlp.linear', 'mlp.experts.linear')}{number}" for name in names),
+            ]
         prefix = "" if parameter.stack is None else f"{parameter.stack}.layers.{parameter.local_layer}."
         return first_of([prefix + name for name in names], held)
 

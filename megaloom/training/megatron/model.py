@@ -74,7 +74,7 @@ def _gpt(args: Namespace, fields: Keys) -> Keys:
     """Every field is given, so the provider only decides what Hugging Face calls the model."""
     # Only that family's router has a bias at any rate, and its prediction blocks read what Megatron's read.
     if args.release and (args.mtp_num_layers or (args.num_experts and args.moe_router_enable_expert_bias)):
-        return {"provider": "glm4_moe", "rotary_fraction": fields.get("rotary_fraction", 1.0)}
+        return {"provider": "glm4_moe"}
     if fields["positions"] != "rope":
         return {"provider": "gpt"}
     if args.qk_layernorm:

@@ -56,7 +56,11 @@ _INPUT = (
     _Module("embedding", "embedding.word_embeddings", _ROWS),
     _Module("positions", "embedding.position_embeddings"),
 )
-_BEFORE_MTP = (_Module("token_norm", "enorm"), _Module("hidden_norm", "hnorm"), _Module("mix", "eh_proj.weight", _ROWS))
+_BEFORE_MTP = (
+    _Module("token_norm", "enorm"),
+    _Module("hidden_norm", "hnorm"),
+    _Module("mix", "eh_proj.weight", _ROWS),
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,9 @@ class Parameter:
         whole = slices[0] if self.split is None else views.joined(slices, self.split)
         if not self.is_gated:
             return whole
-        return views.reordered(whole, lambda: np.arange(self.shape[0]).reshape(ranks, 2, -1).swapaxes(0, 1).ravel())
+        return views.reordered(
+            whole, lambda: np.arange(self.shape[0]).reshape(ranks, 2, -1).swapaxes(0, 1).ravel()
+        )
 
 
 class Place(NamedTuple):
@@ -131,22 +137,34 @@ class Parameters:
         return (parameter.expert or 0) % max(self._provider.num_experts // self.ep, 1)
 
     def trained_at(self, place: Place, expert_rank: int) -> list[Parameter]:
-        mine = (each for each in self.by_place[place] if each.expert is None or self.expert_rank(each) == expert_rank)
+        mine = (
+            each
+            for each in self.by_place[place]
+            if each.expert is None or self.expert_rank(each) == expert_rank
+        )
         return [each for each in mine if not each.is_buffer]
 
     def as_ours(self, name: str, find: Callable[[Place, Parameter], Stored]) -> Stored:
         """Our tensor of that name, given where Megatron's are."""
         found = self.by_name[name]
-        parts = [views.later(each.shape, cache(lambda at=place, each=each: find(at, each))) for place, each in found]  # type: ignore[misc]
+        parts = [
+            views.later(each.shape, cache(lambda at=place, each=each: find(at, each)))
+            for place, each in found
+        ]  # type: ignore[misc]
         if (first := found[0][1]).expert is not None:
             return views.stacked(parts)
-        attention, pairs_neighbours = self._provider.layer_config(first.layer).attention, self._args.rotary_interleaved
+        attention, pairs_neighbours = (
+            self._provider.layer_config(first.layer).attention,
+            self._args.rotary_interleaved,
+        )
         if ".qkv." in name:
             return views.reordered(parts[0], lambda: _qkv_rows(attention, pairs_neighbours))
         if pairs_neighbours and (".query_norm." in name or ".key_norm." in name):
             return views.reordered(parts[0], lambda: _features(attention, pairs_neighbours))
         if name.endswith(".mix"):  # The token's half comes first there.
-            return views.reordered(parts[0], lambda: np.roll(np.arange(first.shape[1]), first.shape[0]), _COLUMNS)
+            return views.reordered(
+                parts[0], lambda: np.roll(np.arange(first.shape[1]), first.shape[0]), _COLUMNS
+            )
         return parts[0]
 
     def _part(self, layers: range, is_first: bool, is_last: bool) -> Iterator[Parameter]:
@@ -161,7 +179,9 @@ class Parameters:
             return
         yield from self._leaves("", _Module("final_norm", "decoder.final_layernorm"))
         for depth in range(provider.mtp_depth):
-            yield from (replace(each, stack="mtp", layer=depth, local_layer=depth) for each in self._mtp(depth))
+            yield from (
+                replace(each, stack="mtp", layer=depth, local_layer=depth) for each in self._mtp(depth)
+            )
         if HEAD in self.shapes:
             yield from self._leaves("", _Module("head", "output_layer", _ROWS))
         elif not is_first:
@@ -179,23 +199,39 @@ class Parameters:
     def _layer(self, prefix: str, index: int) -> Iterator[Parameter]:
         layer = self._provider.layer_config(index)
         modules = [self._variant(module, layer.attention) for module in _LAYER]
-        routed = {module.theirs: module for module in modules if layer.experts and module.ours in ("mlp.up", "mlp.down")}
-        present = [each.theirs for each in modules if each.theirs not in routed and any(self._leaves(prefix, each))]
+        routed = {
+            module.theirs: module
+            for module in modules
+            if layer.experts and module.ours in ("mlp.up", "mlp.down")
+        }
+        present = [
+            each.theirs for each in modules if each.theirs not in routed and any(self._leaves(prefix, each))
+        ]
         places = {module.theirs: place for place, module in enumerate(modules)}
         if self._is_fused:
-            modules.sort(key=lambda each: places[each.host] - 0.5 if each.host in present else places[each.theirs])
+            modules.sort(
+                key=lambda each: places[each.host] - 0.5 if each.host in present else places[each.theirs]
+            )
         for module in modules:
             if module.theirs not in routed:
                 yield from self._leaves(prefix, module)
             elif module.theirs == _FC1:
-                yield from self._experts([each for pair in routed.values() for each in self._leaves(prefix, pair)])
-        if (bias := f"{prefix}mlp.router.bias") in self.buffer_shapes and self._args.moe_router_enable_expert_bias:
+                yield from self._experts(
+                    [each for pair in routed.values() for each in self._leaves(prefix, pair)]
+                )
+        if (
+            bias := f"{prefix}mlp.router.bias"
+        ) in self.buffer_shapes and self._args.moe_router_enable_expert_bias:
             yield Parameter(bias, self.buffer_shapes[bias], ("mlp.router.expert_bias",), is_buffer=True)
 
     def _variant(self, module: _Module, attention: AttentionConfig) -> _Module:
         if module.ours == "attention.query" and attention.latent and attention.latent.query_rank is None:
             return module._replace(theirs="self_attention.linear_q_proj")
-        return module._replace(split=None) if module.ours.endswith("_down") and not self._splits_latents else module
+        return (
+            module._replace(split=None)
+            if module.ours.endswith("_down") and not self._splits_latents
+            else module
+        )
 
     def _experts(self, stacks: list[Parameter]) -> Iterator[Parameter]:
         experts = [
@@ -232,10 +268,16 @@ def _features(attention: AttentionConfig, pairs_neighbours: bool) -> np.ndarray:
 
 def _qkv_rows(attention: AttentionConfig, pairs_neighbours: bool) -> np.ndarray:
     """Megatron's go by group: its queries, their gates, its key and its value."""
-    groups, size, features = attention.num_kv_heads, attention.head_size, _features(attention, pairs_neighbours)
+    groups, size, features = (
+        attention.num_kv_heads,
+        attention.head_size,
+        _features(attention, pairs_neighbours),
+    )
     heads, kinds = attention.num_heads // groups, 1 + attention.output_gate
     rows = np.arange(math.prod(shape := (groups, kinds * heads + 2, size))).reshape(shape)
-    queries = np.concatenate([rows[:, :heads, features], *[rows[:, heads:-2]] * attention.output_gate], axis=2)
+    queries = np.concatenate(
+        [rows[:, :heads, features], *[rows[:, heads:-2]] * attention.output_gate], axis=2
+    )
     return np.concatenate([queries.ravel(), rows[:, -2, features].ravel(), rows[:, -1].ravel()])
 
 

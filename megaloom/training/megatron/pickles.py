@@ -34,7 +34,9 @@ _STORAGES = {
     "ByteStorage": torch.uint8,
     "BoolStorage": torch.bool,
 }
-_LOCAL_HEADER = struct.Struct("<26xHH")  # A zip entry's, which ends with the lengths of two fields that follow it.
+_LOCAL_HEADER = struct.Struct(
+    "<26xHH"
+)  # A zip entry's, which ends with the lengths of two fields that follow it.
 _BLOCK_BYTES = 2**22
 
 
@@ -122,7 +124,9 @@ class Archive:
         with understanding(self.path), self._at(name, start) as file:
             if not 0 <= start <= stop <= self._entries[name].size:
                 raise DamagedCheckpoint(f"{self.path} has a tensor that reaches beyond its data.")
-            if file.readinto((out := torch.empty(stop - start, dtype=torch.uint8, device="cpu")).numpy()) < len(out):
+            if file.readinto(
+                (out := torch.empty(stop - start, dtype=torch.uint8, device="cpu")).numpy()
+            ) < len(out):
                 raise DamagedCheckpoint(f"{self.path} ends too early.")
             return out
 
@@ -148,7 +152,9 @@ class Archive:
                 crc32 = zlib.crc32(block := file.read(min(_BLOCK_BYTES, entry.size - done)), crc32)
                 yield block
         if entry.crc32 not in (crc32, 0):  # torch can be told to write none.
-            raise DamagedCheckpoint(f"{self.path} fails its checksum after byte {self.start + entry.header:,}.")
+            raise DamagedCheckpoint(
+                f"{self.path} fails its checksum after byte {self.start + entry.header:,}."
+            )
 
 
 class _Window(io.FileIO):

@@ -12,7 +12,9 @@ STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
 def run_sections(args: Arguments, schedule: dict[str, Any] | None, record: TakenOver) -> dict[str, Any]:
     """What a resume compares its config with, and so names wherever it goes on otherwise."""
     resets = ("reset_position_ids", "reset_attention_mask")
-    data = {name: bool(getattr(args, name)) and name.replace("_", "-") not in record.idle_flags for name in resets}
+    data = {
+        name: bool(getattr(args, name)) and name.replace("_", "-") not in record.idle_flags for name in resets
+    }
     data |= {"seq_length": args.seq_length, "eod_mask_loss": bool(args.eod_mask_loss)}
     data["order_samples"] = args.train_samples or (args.train_iters or 0) * record.batch_size
     train = {"loss_mean": loss_mean(args)}
@@ -21,7 +23,9 @@ def run_sections(args: Arguments, schedule: dict[str, Any] | None, record: Taken
         optimizer |= {"betas": [args.adam_beta1, args.adam_beta2], "eps": args.adam_eps}
     if schedule is not None:
         lengths = schedule["lr_warmup_steps"], schedule["lr_decay_steps"]
-        optimizer |= schedule_in_samples(schedule["lr_decay_style"], schedule["max_lr"], schedule["min_lr"], *lengths)
+        optimizer |= schedule_in_samples(
+            schedule["lr_decay_style"], schedule["max_lr"], schedule["min_lr"], *lengths
+        )
         optimizer["weight_decay"] = schedule["end_wd"]
     return {"seed": args.seed, "data": data, "train": train, "optimizer": optimizer}
 

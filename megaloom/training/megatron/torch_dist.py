@@ -28,19 +28,27 @@ class TorchDist(Files):
     def __init__(self, folder: Path) -> None:
         with understanding(path := folder / BACKEND):
             if (backend := json.loads(path.read_bytes())["sharded_backend"]) != "torch_dist":
-                raise UserError(f"{path} names the format {printable(backend)}. megaloom reads torch_dist and torch.")
+                raise UserError(
+                    f"{path} names the format {printable(backend)}. megaloom reads torch_dist and torch."
+                )
         self.index = folder / METADATA
         self._load, self._tensor = lru_cache(_OPEN_CHUNKS)(Archive.load), cache(self._tensor)  # type: ignore[method-assign]
         with understanding(self.index), self.index.open("rb") as file:
             metadata = load_pickle(file).state
             entries = metadata["state_dict_metadata"].items()
-            self._tensors = {key: entry.state for key, entry in entries if entry.state and "size" in entry.state}
+            self._tensors = {
+                key: entry.state for key, entry in entries if entry.state and "size" in entry.state
+            }
             self._archives = {
                 (where.state["fqn"], where.state.get("offset")): _archive(folder, **stored.state)
                 for where, stored in metadata["storage_data"].items()
             }
-            self._objects = {key.partition("/")[0]: each for (key, _), each in self._archives.items() if "/" in key}
-            self._buckets = {"{}.{}".format(*m.groups()): m[0] for m in map(_BUCKET.fullmatch, self._tensors) if m}
+            self._objects = {
+                key.partition("/")[0]: each for (key, _), each in self._archives.items() if "/" in key
+            }
+            self._buckets = {
+                "{}.{}".format(*m.groups()): m[0] for m in map(_BUCKET.fullmatch, self._tensors) if m
+            }
             self._check_sizes()
             is_inside = "common_state" in self._objects
             self.common = self._object("common_state") if is_inside else Archive(folder / "common.pt").load()
@@ -70,7 +78,9 @@ class TorchDist(Files):
         if (name := self._named(key, parameter)) is not None:
             return self._in_model_space(name, parameter)
         if f"{prefix(0)}.param_state" in self._objects:
-            return self._gathered(key, place, parameter, lambda rank: self._object(f"{prefix(rank)}.param_state"))
+            return self._gathered(
+                key, place, parameter, lambda rank: self._object(f"{prefix(rank)}.param_state")
+            )
         model, apart = self._model, self._is_apart(parameter)
         ranks, index = model.ranks_of(parameter), self._buffer_index(place, apart)
 
@@ -94,7 +104,9 @@ class TorchDist(Files):
         if parameter.stack is None:
             return first_of(names, self._tensors), index
         stacked = [f"{parameter.stack}.layers.{name}" for name in names]
-        key = first_of([*(f"{parameter.stack}.layers.{parameter.layer}.{n}" for n in names), *stacked], self._tensors)
+        key = first_of(
+            [*(f"{parameter.stack}.layers.{parameter.layer}.{n}" for n in names), *stacked], self._tensors
+        )
         return key, (parameter.layer, *index) if key in stacked else index
 
     def _named(self, key: str, parameter: Parameter) -> str | None:
@@ -110,7 +122,10 @@ class TorchDist(Files):
         # A grid of flattened pieces.
         shape = [size // pieces for size, pieces in zip(parameter.shape, stored.shape[:-1], strict=True)]
         tiles = [
-            ([i * size for i, size in zip(at, shape, strict=True)], views.unflattened(views.entry_of(stored, at), 0, shape))
+            (
+                [i * size for i, size in zip(at, shape, strict=True)],
+                views.unflattened(views.entry_of(stored, at), 0, shape),
+            )
             for at in itertools.product(*map(range, stored.shape[:-1]))
         ]
         return views.tiled(parameter.shape, tiles)
@@ -131,7 +146,9 @@ class TorchDist(Files):
 
     def _tensor(self, key: str) -> Stored:
         chunks = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in self._tensors[key]["chunks"]]
-        tiles = [(at, views.later(shape, partial(self._load, self._archives[key, at]))) for at, shape in chunks]
+        tiles = [
+            (at, views.later(shape, partial(self._load, self._archives[key, at]))) for at, shape in chunks
+        ]
         return views.tiled(self._tensors[key]["size"], tiles)
 
     def _object(self, key: str) -> Any:
@@ -149,5 +166,7 @@ class TorchDist(Files):
 
 def _archive(folder: Path, relative_path: str, offset: int, length: int, **_: object) -> Archive:
     if Path(relative_path).name != relative_path or relative_path == "..":
-        raise DamagedCheckpoint(f"{folder / METADATA} names {printable(relative_path)}, which is outside its folder.")
+        raise DamagedCheckpoint(
+            f"{folder / METADATA} names {printable(relative_path)}, which is outside its folder."
+        )
     return Archive(folder / relative_path, offset, length)

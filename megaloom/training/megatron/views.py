@@ -59,7 +59,9 @@ def tiled(shape: Sequence[int], tiles: Sequence[tuple[Sequence[int], Stored]]) -
 def joined(parts: Sequence[Stored], dim: int) -> View:
     """Of equal shapes, one after another."""
     shape = list(parts[0].shape)
-    corners = [[index * size * (axis == dim) for axis, size in enumerate(shape)] for index in range(len(parts))]
+    corners = [
+        [index * size * (axis == dim) for axis, size in enumerate(shape)] for index in range(len(parts))
+    ]
     shape[dim] *= len(parts)
     return tiled(shape, list(zip(corners, parts, strict=True)))
 
@@ -93,7 +95,9 @@ def reordered(stored: Stored, order: Callable[[], np.ndarray], dim: int = 0) -> 
     def read(box: Box) -> Tensor:
         ascending, places = np.unique(order()[box[dim]], return_inverse=True)
         runs = np.split(ascending, (np.diff(ascending) > 1).nonzero()[0] + 1)
-        parts = [stored.read((*box[:dim], slice(int(run[0]), int(run[-1]) + 1), *box[dim + 1 :])) for run in runs]
+        parts = [
+            stored.read((*box[:dim], slice(int(run[0]), int(run[-1]) + 1), *box[dim + 1 :])) for run in runs
+        ]
         return torch.cat(parts, dim).index_select(dim, torch.from_numpy(places))
 
     return View(stored.shape, read)

@@ -52,6 +52,11 @@ class RunFolder:
             on_every_rank(lambda: self._check_shared(host.rank), host)
             yield
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a job has come as far as to write here."""
+        return any(is_there(self.path / name) for name in (_STATUS, DATA_HISTORY))
+
     def check_still_ours(self) -> None:
         if self._lock is not None:
             with writing(self.path):

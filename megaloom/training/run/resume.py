@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,24 @@ from pydantic import BaseModel, ValidationError
 
 from megaloom.core.checkpoint import store
 from megaloom.core.checkpoint.buffers import layout_of
-from megaloom.core.checkpoint.foreign import refuse_megatron_format
+from megaloom.core.checkpoint.foreign import is_megatron, refuse_megatron_format
 from megaloom.core.checkpoint.index import INDEX_CHECKSUM
-from megaloom.core.checkpoint.load import load_checkpoint
+from megaloom.core.checkpoint.load import load_checkpoint, load_first_sound
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.together import on_first_rank
 from megaloom.core.errors import UserError, either
 from megaloom.core.files import DamagedCheckpoint, writing
 from megaloom.core.paths import is_there
-from megaloom.models.families.registry import BUILT_IN
+from megaloom.models.building import built_in_base
+from megaloom.models.families.registry import BUILT_IN, provider_name
 from megaloom.training.callbacks import Row
 from megaloom.training.config.schema import Config, refuse_newer
 from megaloom.training.console import warn
+from megaloom.training.megatron.checkpoint import MegatronCheckpoint
 from megaloom.training.run import data_history
 from megaloom.training.run.folder import DATA_HISTORY, METRICS, RunFolder
 from megaloom.training.run.initial_weights import load_initial_weights
-from megaloom.training.saved_models import ROTARY_CONTEXT, SavedRun
+from megaloom.training.saved_models import ROTARY_CONTEXT, MegatronModel, SavedRun
 from megaloom.training.step import Trainer
 
 # A change to one of these makes a rollback a new attempt.
@@ -122,6 +125,8 @@ def describe(start: Start, trainer: Trainer) -> list[str]:
 
 def _load(path: Path, trainer: Trainer) -> Checkpoint:
     config, model, optimizer, state = trainer.config, trainer.model, trainer.optimizer, trainer.state
+    if is_megatron(path):
+        return _take_over(path, trainer)
     if config.checkpoint.load_optimizer:
         return load_checkpoint(path, model, optimizer, state, accept=lambda found: _check_fits(found, config))
     checkpoint = store.open_checkpoint(path, state.host)
@@ -130,11 +135,31 @@ def _load(path: Path, trainer: Trainer) -> Checkpoint:
     return checkpoint
 
 
+def _take_over(path: Path, trainer: Trainer) -> Checkpoint:
+    config, model, state = trainer.config, trainer.model, trainer.state
+
+    def accept(checkpoint: Checkpoint) -> None:
+        if (saved_as := checkpoint.config["model"]["provider"]) != provider_name(
+            built_in_base(type(config.model))
+        ):
+            raise UserError(
+                f"{checkpoint.path} has a model of the family {saved_as}. Name that in model.provider."
+            )
+        _check_fits(checkpoint, config)
+
+    if config.checkpoint.load_optimizer:
+        open_one = partial(MegatronCheckpoint, with_optimizer=True)
+        return load_first_sound([path], open_one, model, trainer.optimizer, state, accept)
+    saved = MegatronModel(str(path), type(config.model))
+    accept(saved.checkpoint)
+    saved.load_into(model, trainer.optimizer, state)
+    return saved.checkpoint
+
+
 def _choose(config: Config, folder: RunFolder) -> Path | None:
     resumes, wanted = config.checkpoint.resume, config.checkpoint.resume_from
-    for path in (folder.path, folder.checkpoints, wanted):
-        if isinstance(path, Path):
-            refuse_megatron_format(path)
+    for path in (folder.path, folder.checkpoints):
+        refuse_megatron_format(path)
     saved, set_aside = store.saved_steps(folder.checkpoints), store.set_aside_steps(folder.checkpoints)
     if not saved:
         _refuse_false_start(config, folder, bool(set_aside))
@@ -217,7 +242,9 @@ def _check_fits(checkpoint: Checkpoint, config: Config) -> None:
 
 def _changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
     """Old and new values by dotted key."""
-    saved = {key: _with_later_keys(was, getattr(config, key, None)) for key, was in checkpoint.config.items()}
+    saved = checkpoint.config
+    if not isinstance(checkpoint, MegatronCheckpoint):
+        saved = {key: _with_later_keys(was, getattr(config, key, None)) for key, was in saved.items()}
     old, new = _flattened(saved), _flattened(config.model_dump(mode="json"))
     return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
 
