@@ -218,7 +218,8 @@ class ExpertsConfig(_Description):
         ):
             raise UserError(
                 f"model.expert_groups={self.groups} must cut model.num_experts={self.count} into equal groups of "
-                f"{self.group_best} or more, and model.top_groups={self.top_groups} of them must hold model.top_k={self.top_k}."
+                f"{self.group_best} or more, and model.top_groups={self.top_groups} of them must hold "
+                f"model.top_k={self.top_k}."
             )
 
 

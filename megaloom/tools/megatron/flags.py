@@ -128,7 +128,7 @@ TABLE = {
         Flag("no-load-optim", bool, False, "checkpoint.load_optimizer", "false"),
         Flag("use-checkpoint-args", bool, False, "model", "the checkpoint's shape, over the flags"),
         Flag("use-checkpoint-opt-param-scheduler", bool, False, "optimizer", "in a run taken over, its schedule"),
-        Flag("override-opt-param-scheduler", bool, False, "optimizer", "lets the flags differ from Megatron's schedule"),
+        Flag("override-opt-param-scheduler", bool, False, "optimizer", "lets the flags change Megatron's schedule"),
         Flag("exit-on-missing-checkpoint", bool, False, "checkpoint.resume", "refuses to start from random weights"),
         Flag("exit-interval", int, None, "train.stop_at_step", "the next multiple"),
         Flag("exit-duration-in-mins", float, None, "train.time_limit_minutes"),

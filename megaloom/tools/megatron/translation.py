@@ -53,7 +53,7 @@ def translate(script: Script, words: Sequence[str], world_size: int) -> Translat
     origin = find_origin(args)
     record, begun = origin.taken_over, origin.goes_on
     idle = [] if record is None else changed_by(record.idle_flags, args)
-    args = as_read_by(record and int(record.release.removeprefix("0.")), idle, args)
+    args = as_read_by(int(record.release.removeprefix("0.")) if record else None, idle, args)
     saved = _saved_provider(origin)
     if saved is not None and args.use_checkpoint_args:
         args = with_saved_sizes(with_saved_tokenizer(args, origin), saved)

@@ -85,12 +85,9 @@ class MegatronCheckpoint(Checkpoint):
             if with_optimizer and has_optimizer:
                 self._sections |= self._optimizer_sections(model)
         self.weights = self.section(WEIGHTS)
-        self.index = Index.model_construct(
-            layout={"dp": args.data_parallel_size},
-            optimizer=_OPTIMIZERS.get(args.optimizer, printable(args.optimizer)) if has_optimizer else None,
-            tensors=self._sections,
-            files={},
-        )
+        optimizer = _OPTIMIZERS.get(args.optimizer, printable(args.optimizer)) if has_optimizer else None
+        listed: dict[str, Any] = {"tensors": self._sections, "files": {}, "optimizer": optimizer}
+        self.index = Index.model_construct(layout={"dp": args.data_parallel_size}, **listed)
 
     @cached_property
     def extras(self) -> dict[str, Any]:

@@ -96,7 +96,8 @@ class Legacy(Files):
         self, stage: int, apart: bool, expert_rank: int
     ) -> dict[tuple[Place, Parameter], tuple[int, int]]:
         """Each parameter's group, and its number in that."""
-        outer, slots = self._optimizer(0, stage, expert_rank, apart), {}
+        outer = self._optimizer(0, stage, expert_rank, apart)
+        slots: dict[tuple[Place, Parameter], tuple[int, int]] = {}
         places = [Place(stage, chunk) for chunk in range(self._model.vpp)]
         members = [(place, each) for place in places for each in self._members(place, apart, expert_rank)]
         for index, group in enumerate(outer.get("optimizer", outer)["param_groups"]):
@@ -115,9 +116,8 @@ class Legacy(Files):
             r"\.[qk]_layernorm\.", parameter.names[0]
         )
         is_table = parameter.ours in ("embedding.weight", "head.weight")
-        return len(
-            parameter.shape
-        ) == 1 and not decays_anyway, is_table and self._args.decoupled_lr is not None
+        is_spared = len(parameter.shape) == 1 and not decays_anyway
+        return is_spared, is_table and self._args.decoupled_lr is not None
 
     def _name(self, parameter: Parameter, held: dict[str, Any]) -> str:
         names = list(parameter.names)

@@ -85,7 +85,7 @@ MODEL_TABLE = {
     ],
     "Linear attention": [
         Flag("experimental-attention-variant", ("gated_delta_net",), None, "model.provider", "`qwen3_5`"),
-        Flag("linear-attention-freq", str, None, "model.full_attention_layers", "a period, or a list with 1 for linear"),
+        Flag("linear-attention-freq", str, None, "model.full_attention_layers", "a period, or a list; 1 is linear"),
         Flag("linear-conv-kernel-dim", int, 4, "model.conv_size"),
         Flag("linear-key-head-dim", int, 128, "model.recurrent_key_size"),
         Flag("linear-value-head-dim", int, 128, "model.recurrent_value_size"),

@@ -6,7 +6,7 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +89,7 @@ class Parameter:
     def from_slices(self, ranks: int, slice_of: Callable[[int], Stored]) -> Stored:
         """The whole, given what each tensor-parallel rank holds."""
         shape = self.local_shape(ranks)
-        slices = [views.later(shape, cache(lambda rank=rank: slice_of(rank))) for rank in range(ranks)]  # type: ignore[misc]
+        slices = [views.later(shape, cache(partial(slice_of, rank))) for rank in range(ranks)]
         whole = slices[0] if self.split is None else views.joined(slices, self.split)
         if not self.is_gated:
             return whole
@@ -147,10 +147,7 @@ class Parameters:
     def as_ours(self, name: str, find: Callable[[Place, Parameter], Stored]) -> Stored:
         """Our tensor of that name, given where Megatron's are."""
         found = self.by_name[name]
-        parts = [
-            views.later(each.shape, cache(lambda at=place, each=each: find(at, each)))
-            for place, each in found
-        ]  # type: ignore[misc]
+        parts = [views.later(each.shape, cache(partial(find, place, each))) for place, each in found]
         if (first := found[0][1]).expert is not None:
             return views.stacked(parts)
         attention, pairs_neighbours = (

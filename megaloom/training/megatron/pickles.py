@@ -34,9 +34,8 @@ _STORAGES = {
     "ByteStorage": torch.uint8,
     "BoolStorage": torch.bool,
 }
-_LOCAL_HEADER = struct.Struct(
-    "<26xHH"
-)  # A zip entry's, which ends with the lengths of two fields that follow it.
+# A zip entry's, which ends with the lengths of two fields that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 _BLOCK_BYTES = 2**22
 
 
@@ -124,9 +123,8 @@ class Archive:
         with understanding(self.path), self._at(name, start) as file:
             if not 0 <= start <= stop <= self._entries[name].size:
                 raise DamagedCheckpoint(f"{self.path} has a tensor that reaches beyond its data.")
-            if file.readinto(
-                (out := torch.empty(stop - start, dtype=torch.uint8, device="cpu")).numpy()
-            ) < len(out):
+            out = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+            if file.readinto(out.numpy().data) < len(out):
                 raise DamagedCheckpoint(f"{self.path} ends too early.")
             return out
 

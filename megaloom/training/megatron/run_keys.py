@@ -12,7 +12,7 @@ STYLES = {"inverse-square-root": "inverse_sqrt", "WSD": "wsd"}
 def run_sections(args: Arguments, schedule: dict[str, Any] | None, record: TakenOver) -> dict[str, Any]:
     """What a resume compares its config with, and so names wherever it goes on otherwise."""
     resets = ("reset_position_ids", "reset_attention_mask")
-    data = {
+    data: dict[str, Any] = {
         name: bool(getattr(args, name)) and name.replace("_", "-") not in record.idle_flags for name in resets
     }
     data |= {"seq_length": args.seq_length, "eod_mask_loss": bool(args.eod_mask_loss)}
