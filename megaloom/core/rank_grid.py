@@ -78,8 +78,12 @@ class Layout:
     @property
     def expert(self) -> Grid:
         """A second grid over the same ranks, for the weights of experts."""
-        dp = self.world_size // (self._expert_tp * self.ep * self.pp)
-        return self._grid(tp=self._expert_tp, cp=1, ep=self.ep, dp=dp, pp=self.pp)
+        sizes = {"tp": self._expert_tp, "ep": self.ep, "pp": self.pp}
+        replicas = self.world_size // math.prod(sizes.values())
+        # Its "cp" are replicas too: those that fill a stage up, where the order puts the others outside the pipeline.
+        room = self.dense.stride("pp") // self._grid(cp=1, dp=replicas, **sizes).stride("pp")
+        cp = math.gcd(room, replicas) if self.pp > 1 and room else 1
+        return self._grid(cp=cp, dp=replicas // cp, **sizes)
 
     @property
     def _expert_tp(self) -> int:

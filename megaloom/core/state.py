@@ -53,7 +53,7 @@ class ParallelState:
             "ep": expert.groups("ep"),
             "expert_tp": expert.groups("tp"),
             "expert_tp_ep": expert.groups("tp-ep"),
-            "expert_dp": expert.groups("dp"),
+            "expert_dp": expert.groups("dp-cp"),
         }
         groups = {name: factory.make(name, sets) for name, sets in rank_sets.items()}
         return cls(

@@ -181,20 +181,14 @@ class Reference:
         model, weights = self.model, self.weights
         logits = x @ weights[f"{name}.router.weight"].T
         scores = logits.softmax(-1) if model.router_score == "softmax" else logits.sigmoid()
-        chosen = F.one_hot(
-            (scores + self.router_biases[name]).topk(model.top_k).indices, model.num_experts
-        ).sum(-2)
+        chosen = self.best(sinkhorn(logits) if model.sinkhorn else scores + self.router_biases[name])
         mix = scores * chosen / ((scores * chosen).sum(-1, keepdim=True) if model.normalize_top_k else 1)
         real = ~self.batch.get("padding_mask", torch.zeros(x.shape[:2], dtype=torch.bool))
-        if model.capacity_factor:
-            room = math.ceil(model.capacity_factor * chosen.sum() / model.num_experts)
-            mix = (
-                mix
-                * real[..., None]
-                * ((chosen * real[..., None]).flatten(0, 1).cumsum(0) <= room).view(mix.shape)
-            )
+        kept = self.admitted(chosen * real[..., None], mix) if model.capacity_factor else chosen
+        mix, as_megatron = mix * kept, model.router_counts == "megatron"
 
-        self.loads[name] = self.loads.get(name, 0) + chosen[real].sum(0)
+        self.loads[name] = self.loads.get(name, 0) + (kept if as_megatron else chosen)[real].sum(0)
+        chosen = self.best(scores) if as_megatron else chosen
         self.add_loss("router_z", logits[real].logsumexp(-1).square().sum(), real.sum())
         for rows in range(len(x)) if model.balance_loss_scope == "sequence" else [slice(None)]:
             shares = chosen[rows][real[rows]].double().mean(0) / model.top_k
@@ -206,6 +200,19 @@ class Reference:
         )
         outputs = torch.einsum("bsef,ehf->bseh", self.activate(inner), weights[f"{name}.down.weight"])
         return ((outputs + weights.get(f"{name}.down.bias", 0)) * mix[..., None]).sum(-2)
+
+    def best(self, scores):
+        return F.one_hot(scores.topk(self.model.top_k).indices, self.model.num_experts).sum(-2)
+
+    def admitted(self, chosen, mix):
+        model, kept = self.model, torch.zeros_like(chosen)
+        room = math.ceil(model.capacity_factor * chosen[..., 0].numel() * model.top_k / model.num_experts)
+        turn = {"sequence": lambda at: at, "position": lambda at: at[::-1], "weight": lambda at: -mix[*at]}
+        for expert in range(model.num_experts):
+            queue = [(*at, expert) for at in chosen[..., expert].nonzero().tolist()]
+            for at in sorted(queue, key=turn[model.drop_policy])[:room]:
+                kept[at] = 1
+        return kept
 
     def after_step(self):
         for name, loads in self.loads.items():
@@ -222,6 +229,17 @@ class Reference:
         if kind in ("silu", "swiglu"):
             return x * x.sigmoid() * factor
         return x.clamp(min=0) ** (2 if kind == "squared_relu" else 1)
+
+
+def sinkhorn(logits):
+    """Rows and columns are scaled in turn, until the columns' factors move by 1e-4 or less on average."""
+    odds = logits.detach().flatten(0, 1).exp()
+    columns, moved = torch.ones(odds.shape[1], dtype=odds.dtype), math.inf
+    while moved > 1e-4:
+        rows = 1 / (odds @ columns + 1e-8) / odds.shape[0]
+        following = 1 / (rows @ odds + 1e-8) / odds.shape[1]
+        columns, moved = following, (following - columns).abs().mean()
+    return (rows[:, None] * odds * columns).view(logits.shape)
 
 
 def token_loss(logits, batch, smoothing=0.0):
@@ -254,7 +272,10 @@ def train_oracle(oracle, config, batches=global_batch):
         }
         for weight in trained.values():
             weight.grad = torch.zeros_like(weight)
-        sum(oracle.loss_weights[name] * mean for name, mean in means.items()).backward()
+        trained_on = means
+        if config.train.loss_mean == "microbatches":
+            trained_on = {name: sum(p[name][0] / (p[name][1] or 1) for p in parts) / len(parts) for name in means}
+        sum(oracle.loss_weights[name] * mean for name, mean in trained_on.items()).backward()
         gradients = {name: weight.grad.clone() for name, weight in trained.items()}
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), section.clip_grad or math.inf)
         optimizer.step()

@@ -19,17 +19,12 @@ def parallel_keys(args: Namespace, keys: Keys) -> Keys:
     if args.num_experts:
         fields["expert_tp"] = args.expert_tensor_parallel_size
     if args.use_tp_pp_dp_mapping:
-        fields["order"] = _pipeline_before_data(args)
+        fields["order"] = "tp-cp-ep-pp-dp"
     if chunk := args.num_layers_per_virtual_pipeline_stage:
         # Megatron can count the embedding and the loss as a layer each. Our stages are balanced by cost.
         layers, pp = keys["model.num_layers"], max(args.pipeline_model_parallel_size, 1)
         fields["vpp"] = -(-layers // (pp * chunk))
     return {f"parallel.{name}": value for name, value in fields.items()}
-
-
-def _pipeline_before_data(args: Namespace) -> str:
-    """Experts take the ranks of context parallelism as replicas, so that axis moves along with the data's."""
-    return "tp-cp-ep-pp-dp" if args.context_parallel_size == 1 else "tp-ep-pp-cp-dp"
 
 
 def train_keys(args: Namespace, keys: Keys) -> Keys:

@@ -80,7 +80,7 @@ class Network:
             return Route(hardware, *_placement(axes, grid, hardware.gpus_per_node))
 
         self.hardware = hardware
-        self.pp, self.dp, self.expert_dp = along("pp"), along("dp-cp"), along("dp", of_experts=True)
+        self.pp, self.dp, self.expert_dp = along("pp"), along("dp-cp"), along("dp-cp", of_experts=True)
         self.in_blocks = {name: along(*group) for name, group in BLOCK_GROUPS.items()}
 
     def exposed(self, communication: float, beside: float) -> float:

@@ -86,8 +86,8 @@ def _matrices(spec: ShardSpec) -> list[list[float]]:
 
 def replicas(layout: Layout) -> ByGroup:
     """The ranks that hold the same weights."""
-    grid = layout.expert
-    return ByGroup(layout.dp * layout.cp, grid.sizes[grid.axes.index("dp")])
+    sizes = dict(zip(layout.expert.axes, layout.expert.sizes, strict=True))
+    return ByGroup(layout.dp * layout.cp, sizes["dp"] * sizes["cp"])
 
 
 def optimizer_shards(parallel: ParallelConfig, layout: Layout) -> ByGroup:

@@ -167,9 +167,9 @@ def test_the_inverse_square_root_follows_from_the_samples_read_before_a_step():
         ("--eod-mask-loss", "--calculate-per-token-loss", "mean over all counted tokens"),
         ("--fp16", "--hysteresis 1", "halves at each overflow"),
         (
-            "--num-experts 4 --moe-expert-capacity-factor 1",
-            "--moe-token-drop-policy position",
-            "latest tokens",
+            "--num-experts 4 --moe-expert-capacity-factor 1 --moe-token-drop-policy position",
+            "--moe-token-drop-policy probs",
+            "keeps the earliest positions",
         ),
         ("", "--eval-iters 0", "reads the same samples"),
     ],
@@ -180,12 +180,12 @@ def test_a_difference_is_printed_only_where_it_applies(flags, without, differenc
 
 
 def test_all_that_we_lack_is_refused_in_one_message(capsys):
-    lacking = "--multi-latent-attention --rotary-interleaved --loss-scale 8 --optimizer lion --hiden-size 4 --seed x"
+    lacking = "--qk-l2-norm --use-mup --loss-scale 8 --optimizer lion --hiden-size 4 --seed x"
     assert megatron.main("gpt", words(f"{lacking} --use-flash-attn --a\x1b[2Jb")) == 2
     message = capsys.readouterr().err
     assert message.count("error:") == 1 and "use-flash-attn" not in message and "\x1b" not in message
     assert all(word in message for word in lacking.split() if word.startswith("--"))
-    assert "Did you mean --hidden-size?" in message and "has only adam or sgd" in message
+    assert "Did you mean --hidden-size?" in message and "has only adam, sgd, muon or dist_muon" in message
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_all_that_we_lack_is_refused_in_one_message(capsys):
         ("--bf16 --fp16", "neither --bf16"),
         ("--train-samples 8", "one of --train-iters and --train-samples"),
         ("--lr-warmup-samples 8", "Use --lr-warmup-iters"),
-        ("--lr-decay-style WSD --lr-wsd-decay-iters 2", "exponential by default"),
+        ("--lr-decay-style WSD", "needs --lr-wsd-decay-iters"),
         ("--data-path x", "not with --mock-data and --data-path"),
         ("--no-position-embedding", "only for rope"),
         ("--window-size 4,4", "must be N,0"),

@@ -21,6 +21,13 @@ from tests.support.tiny import random_weight, tiny_config
 from tests.unit.checkpoint.helpers import load, save, take_step, trainer_of
 
 EXPERTS = {"num_experts": 4, "shared_ffn_size": 8, "dense_layers": [0]}
+QUINTICS = [
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+]
 
 
 def muon_config(model=(), optimizer=(), train=(), **sections):
@@ -32,22 +39,23 @@ def muon_config(model=(), optimizer=(), train=(), **sections):
 def matrices_in(name, tensor, config):
     """Views of the matrices that Muon should take."""
     model, layer = config.model, name.removesuffix(".weight").rpartition(".")[2]
-    if layer not in ("qkv", "output", "up", "down") or any(
-        fnmatch(name, p) for p in config.optimizer.muon.exclude
-    ):
+    muon = config.optimizer.muon
+    layers = ["qkv", "output", "up", "down", *["router"] * (muon.matrices == "megatron")]
+    if layer not in layers or any(fnmatch(name, pattern) for pattern in muon.exclude):
         return []
     heads = [count * model.head_size for count in (model.num_heads, model.num_kv_heads, model.num_kv_heads)]
-    rows = {"qkv": heads, "up": tensor.shape[-2] // 2}.get(layer, tensor.shape[-2])
+    rows = {"qkv": heads, "up": tensor.shape[-2] // (1 + (muon.matrices == "linear"))}.get(layer, tensor.shape[-2])
     return [matrix for expert in tensor.view(-1, *tensor.shape[-2:]) for matrix in expert.split(rows)]
 
 
 def orthogonalized(matrix, muon):
     left, values, right = torch.linalg.svd(matrix / max(matrix.norm(), 1e-7), full_matrices=False)
-    for _ in range(muon.iterations):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    for step in range(muon.iterations):
+        a, b, c = QUINTICS[step % 5] if muon.coefficients == "quintic" else (3.4445, -4.7750, 2.0315)
+        values = a * values + b * values**3 + c * values**5
     rows, columns = matrix.shape
     size = 0.2 * max(rows, columns) ** 0.5 if muon.scale == "adamw" else max(1, rows / columns) ** 0.5
-    return size * (left * values) @ right
+    return muon.gain * size * (left * values) @ right
 
 
 def check_updates(steps, config):
@@ -95,6 +103,14 @@ LAYOUTS = {
                 },
                 "overrides": [{"pattern": "layers.1.*", "lr": 0.03, "weight_decay": 0.5}],
             }
+        },
+    ),
+    "as in Megatron": (
+        2,
+        {
+            "model": EXPERTS,
+            "parallel": {"tp": 2},
+            "optimizer": {"muon": {"matrices": "megatron", "coefficients": "quintic", "gain": 2, "iterations": 6}},
         },
     ),
     "tp with one kv head, zero1": (4, {"model": {"num_kv_heads": 1}, "parallel": {"tp": 2}}),

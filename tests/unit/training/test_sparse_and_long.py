@@ -138,6 +138,20 @@ ROUTING = {
     ),
     "a capacity": (2, {"capacity_factor": 0.8}, {"ep": 2}),
     "a capacity on one rank": (1, {"capacity_factor": 0.8}, {}),
+    "a capacity for the first positions": (2, {"capacity_factor": 0.8, "drop_policy": "position"}, {"ep": 2}),
+    "a capacity for the weightiest": (1, {"capacity_factor": 0.8, "drop_policy": "weight"}, {}),
+    "Megatron's counts": (
+        1,
+        {"router_counts": "megatron", "router_score": "sigmoid", "router_bias_rate": 0.2, "capacity_factor": 1},
+        {},
+    ),
+    "Sinkhorn, top 1": (
+        2,
+        {"sinkhorn": True, "top_k": 1, "router_score": "sigmoid", "normalize_top_k": False},
+        {"ep": 2},
+    ),
+    "Sinkhorn, top 2": (1, {"sinkhorn": True, "normalize_top_k": False}, {}),
+    "replicas on both sides of the pipeline": (8, {}, {"cp": 2, "pp": 2, "order": "tp-cp-ep-pp-dp"}),
     "a stage with no experts": (4, {"dense_layers": [0, 1]}, {"pp": 2, "ep": 2, "layers_per_stage": [2, 1]}),
 }
 
@@ -148,6 +162,11 @@ def test_routing_with_padding(case):
     sections = {"global_batch_size": 8, "recompute": "full" if "bias updates" in case else "none"}
     model = model if "pp" in parallel else model | {"num_layers": 2}
     check(ranks, padded_batch, model=SPARSE | model, parallel=parallel, train=sections, optimizer=SGD)
+
+
+def test_microbatches_can_weigh_alike():
+    sections = {"global_batch_size": 8, "loss_mean": "microbatches"}
+    check(4, padded_batch, model=SPARSE, parallel={"cp": 2}, train=sections, optimizer=SGD)
 
 
 def test_the_grouped_multiply_in_fp32():
