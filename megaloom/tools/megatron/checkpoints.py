@@ -2,13 +2,16 @@
 
 import os
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from megaloom.core.checkpoint import Checkpoint, store
-from megaloom.core.checkpoint.foreign import TRACKER, is_megatron
+from megaloom.core.checkpoint.foreign import TRACKER, is_megatron, is_megatron_iteration
 from megaloom.core.checkpoint.index import INDEX, INDEX_CHECKSUM
 from megaloom.core.errors import UserError, either
+from megaloom.core.files import reading
+from megaloom.core.paths import local_path
 from megaloom.data.text_encoding import printable, read_text
 from megaloom.models.huggingface.folder import CONFIG
 from megaloom.tools.megatron.flags import FLAGS
@@ -20,7 +23,8 @@ from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.lock import LOCK
 
 _BESIDE = "-megaloom"
-_LOGS = ("*.log", "*.out", "*.err", "events.out.tfevents.*", LOCK)
+_LOGS = ("*.log", "*.out", "*.err", "events.out.tfevents.*", "progress.txt", LOCK)
+_LOG_FOLDERS = ("wandb", "profiles", "lost+found")
 
 
 @dataclass(frozen=True)
@@ -52,18 +56,22 @@ def run_folder(args: Namespace) -> str:
     """Megatron's folder is never changed, so a run that is told to save there does so beside it."""
     if not args.save:
         return _unsaved_folder()
-    return os.path.abspath(args.save) + _BESIDE if is_megatron(Path(args.save)) else args.save
+    save = Path(os.path.abspath(local_path(args.save, "--save")))
+    if is_megatron_iteration(save) and is_megatron(save.parent):
+        return f"{save.parent}-{save.name}{_BESIDE}"
+    return f"{save}{_BESIDE}" if is_megatron(save) else args.save
 
 
 def find_origin(args: Namespace) -> Origin:
-    load = Path(args.load) if args.load else None
-    is_own = load is not None and bool(args.save) and load.resolve() == Path(args.save).resolve()
+    # A name that can't be a folder here must not pass for one that is still empty.
+    load = local_path(args.load, "--load") if args.load else None
+    is_own = (
+        load is not None and bool(args.save) and load.resolve() == local_path(args.save, "--save").resolve()
+    )
     if load is not None and is_megatron(load):
         beside = Path(run_folder(args))
-        if not (is_own and _has_gone_on(args, beside)):
-            return _of_megatron(
-                MegatronCheckpoint(find_iteration(load, args.ckpt_step)), args, not args.finetune
-            )
+        if not (is_own and _has_gone_on(load, beside, args.ckpt_step)):
+            return _of_megatron(find_iteration(load, args.ckpt_step), args, not args.finetune, is_own)
         load = beside
     if load is not None and _holds_checkpoint(load):
         return _of_run(
@@ -74,12 +82,10 @@ def find_origin(args: Namespace) -> Origin:
     if load is not None:
         _refuse_unknown_contents(load, args)
     if weights := args.pretrained_checkpoint:
-        if is_megatron(Path(weights)):
-            return replace(
-                _of_megatron(MegatronCheckpoint(Path(weights)), args, resumes=False), is_own=is_own
-            )
-        is_ours = os.path.isdir(weights) and _holds_checkpoint(Path(weights))
-        return _of_run(Path(weights), False, is_own) if is_ours else Origin(weights, is_own=is_own)
+        if is_megatron(folder := Path(os.path.expanduser(weights))):
+            return _of_megatron(folder, args, False, is_own)
+        is_ours = os.path.isdir(folder) and _holds_checkpoint(folder)
+        return _of_run(folder, False, is_own) if is_ours else Origin(weights, is_own=is_own)
     if args.exit_on_missing_checkpoint:
         raise UserError(f"--load {args.load} holds no checkpoint, and --exit-on-missing-checkpoint is given.")
     return Origin(is_own=is_own)
@@ -111,11 +117,11 @@ def checkpoint_keys(args: Namespace, origin: Origin) -> Keys:
     return keys if resumes_own and not origin.is_megatron else keys | source
 
 
-def _of_megatron(checkpoint: MegatronCheckpoint, args: Namespace, resumes: bool) -> Origin:
+def _of_megatron(folder: Path, args: Namespace, resumes: bool, is_own: bool) -> Origin:
+    checkpoint = MegatronCheckpoint(folder)
     record, resumes = checkpoint.record, resumes and not checkpoint.is_released
     if resumes and args.no_load_optim:  # Megatron then starts its schedule again.
         record = record.model_copy(update={"uncounted_samples": record.samples})
-    is_own = bool(args.load and args.save) and Path(args.load).resolve() == Path(args.save).resolve()
     return Origin(
         str(checkpoint.path), resumes, checkpoint, record if resumes else _for_weights(record), is_own
     )
@@ -140,19 +146,19 @@ def _for_weights(record: TakenOver) -> TakenOver:
     return TakenOver(release=record.release, idle_flags=of_model)
 
 
-def _has_gone_on(args: Namespace, beside: Path) -> bool:
+def _has_gone_on(load: Path, beside: Path, step: int | None) -> bool:
     """Whether the job's checkpoint is in the folder beside Megatron's."""
-    if args.ckpt_step is not None:
-        return args.ckpt_step in store.saved_steps(beside / store.CHECKPOINTS)
+    if step is not None:
+        return step in store.saved_steps(beside / store.CHECKPOINTS)
     if not _holds_checkpoint(beside):
         return False
-    ours, tracker = _newest(beside), Path(args.load) / TRACKER
+    ours, tracker = _newest(beside), load / TRACKER
     record = _record_in(ours)
     latest = read_text(tracker).strip() if tracker.exists() else ""
     if latest.isdecimal() and record and record.step is not None and int(latest) > ours.step:
         raise UserError(
             f"{beside} went on from step {record.step} to {ours.step}, but Megatron has reached {latest} in "
-            f"{args.load}. Choose one: --ckpt-step {latest}, or --load {beside} --save {beside}."
+            f"{load}. Choose one: --ckpt-step {latest}, or --load {beside} --save {beside}."
         )
     return True
 
@@ -163,18 +169,22 @@ def _refuse_unknown_contents(load: Path, args: Namespace) -> None:
         raise UserError(f"--load {load} is not a folder. Name the folder that holds the checkpoints.")
     if not load.is_dir() or RunFolder(load).has_begun:
         return
-    logs = [
-        Path(name).resolve()
-        for name in (args.tensorboard_dir, args.data_cache_path, args.wandb_save_dir)
-        if name
-    ]
-    for path in (path for path in load.resolve().rglob("*") if not path.is_dir() or path.is_symlink()):
-        in_logs = any(path.is_relative_to(log) and log != load.resolve() for log in logs)
-        if not (in_logs or any(map(path.match, _LOGS))):
+    named, root = (args.tensorboard_dir, args.data_cache_path, args.wandb_save_dir), load.resolve()
+    logs = [Path(os.path.expanduser(name)).resolve() for name in named if name]
+    for path in _files_in(root, logs + [root / name for name in _LOG_FOLDERS]):
+        if not any(map(path.match, _LOGS)):
             raise UserError(
-                f"--load {load} holds {printable(path.relative_to(load.resolve()))}, but no checkpoint of "
+                f"--load {load} holds {printable(path.relative_to(root))}, but no checkpoint of "
                 "Megatron's, megaloom's or Hugging Face's. To start from random weights, name an empty folder."
             )
+
+
+def _files_in(folder: Path, skipped: list[Path]) -> Iterator[Path]:
+    """Unlike `rglob`, it doesn't take a folder that it can't list for an empty one."""
+    with reading(folder), os.scandir(folder) as listing:
+        entries = [entry for entry in listing if Path(entry) not in skipped]
+    for entry in entries:
+        yield from _files_in(Path(entry), skipped) if entry.is_dir(follow_symlinks=False) else [Path(entry)]
 
 
 def _holds_checkpoint(folder: Path) -> bool:
