@@ -21,7 +21,7 @@ from megaloom.training.step import Trainer
 
 def with_weights(config: Config, weights: str | None = None) -> Config:
     """Point `model.init_from` at what to evaluate: `weights`, or the run once it has a checkpoint."""
-    if weights is None and saved_steps(config.run_dir / CHECKPOINTS):
+    if weights is None and (saved_steps(config.run_dir / CHECKPOINTS) or is_megatron(config.run_dir)):
         weights = str(config.run_dir)
     if weights is None and (step := RunFolder(config.run_dir).saved_step()):
         raise UserError(

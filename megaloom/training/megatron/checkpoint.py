@@ -69,7 +69,8 @@ class MegatronCheckpoint(Checkpoint):
     def __init__(self, folder: Path, with_optimizer: bool = False) -> None:
         """Without the optimizer's state, `weights` are the model's own and not its masters."""
         self.path = find_iteration(folder)
-        files = self._files = Legacy(self.path) if any(self.path.glob("mp_rank_*")) else TorchDist(self.path)
+        is_legacy = any(self.path.glob("mp_rank_*"))
+        files = self._files = Legacy(self.path) if is_legacy else TorchDist(self.path, with_optimizer)
         with understanding(files.index):
             args = self.args = self._arguments(files)
             self.is_released = self.path.name == _RELEASED or files.common["iteration"] == _RELEASED
@@ -91,7 +92,8 @@ class MegatronCheckpoint(Checkpoint):
 
     @cached_property
     def extras(self) -> dict[str, Any]:
-        return {"data": {"order": "megatron", "samples": self.record.samples}, "metrics": {}, "usage": {}}
+        position = {"order": "megatron", "samples": self.record.samples}
+        return {"data": position, "metrics": {}, "usage": {"end": _null_end_token(self.args)}}
 
     def tokenizer(self) -> str | None:
         """The files that were saved along, or those that the run named if they can be read here."""
@@ -199,6 +201,14 @@ class _Section(StoredTensors):
     def _read(self, name: str, box: Box) -> Tensor:
         with understanding(self._index):
             return self._tensors[name].read(box)
+
+
+def _null_end_token(args: Arguments) -> int | None:
+    """Any other tokenizer has files that tell it."""
+    if args.tokenizer_type != "NullTokenizer" or not args.vocab_size:
+        return None
+    end = args.null_tokenizer_eod_id
+    return int(args.vocab_size) - (release_of(args) >= 18) if end is None else int(end)
 
 
 def _constant(values: Tensor) -> View:

@@ -19,13 +19,15 @@ from megaloom.training.megatron.pickles import Archive, load_pickle, understandi
 from megaloom.training.megatron.views import Stored
 
 BACKEND, METADATA = "metadata.json", ".metadata"
-_NO_WEIGHT = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state_machine|.*_extra_state")
+_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
+_UNUSED = re.compile(r"rng_state|rerun_state_machine|.*_extra_state")
 _BUCKET = re.compile(r"(.*\.gbuf_idx_\d+)\.dtype_.*\.(bucket_idx_\d+\.\w+)")
 _OPEN_CHUNKS = 256
 
 
 class TorchDist(Files):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, with_optimizer: bool) -> None:
+        self._with_optimizer = with_optimizer
         with understanding(path := folder / BACKEND):
             if (backend := json.loads(path.read_bytes())["sharded_backend"]) != "torch_dist":
                 raise UserError(
@@ -50,19 +52,27 @@ class TorchDist(Files):
                 "{}.{}".format(*m.groups()): m[0] for m in map(_BUCKET.fullmatch, self._tensors) if m
             }
             self._check_sizes()
-            is_inside = "common_state" in self._objects
-            self.common = self._object("common_state") if is_inside else Archive(folder / "common.pt").load()
+            if "common_state" in self._objects:
+                self.common = self._object("common_state")
+            else:
+                self.common = self._archives.setdefault(
+                    ("common", None), Archive(folder / "common.pt")
+                ).load()
 
     def bind(self, model: Parameters, args: Namespace) -> None:
         super().bind(model, args)
         self._spots = cache(self._find_spots)
 
     def archives(self) -> list[Archive]:
-        return list(self._archives.values())
+        """The optimizer's state is most of the bytes, and a job that loads only the weights reads none of it."""
+        archives = self._archives.items()
+        return [each for (key, _), each in archives if self._with_optimizer or not _OPTIMIZER.match(key)]
 
     def surplus(self) -> list[str]:
         used = {self._locate(each)[0] for found in self._model.by_name.values() for _, each in found}
-        return [key for key in self._tensors if key not in used and not _NO_WEIGHT.match(key)]
+        return [
+            key for key in self._tensors if not (key in used or _OPTIMIZER.match(key) or _UNUSED.match(key))
+        ]
 
     def weight(self, place: Place, parameter: Parameter) -> Stored:
         key, index = self._locate(parameter)
