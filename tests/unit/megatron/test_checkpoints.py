@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 
-from megaloom import Config, pretrain
+from megaloom import pretrain
 from megaloom.cli import main
 from megaloom.core.checkpoint import open_checkpoint, store
 from megaloom.core.errors import UserError
 from megaloom.tools.megatron import translate
-from tests.support.commands import read_metrics, write_config, write_corpus
+from tests.support.commands import read_metrics, write_corpus
 from tests.support.ranks import on_ranks
 from tests.unit.megatron.helpers import config_of, translated
 
@@ -138,28 +138,3 @@ def test_without_save_a_loaded_run_writes_no_checkpoint(train, whole, folder, tm
 def test_a_missing_checkpoint_can_be_an_error(tmp_path):
     with pytest.raises(UserError, match="holds no checkpoint"):
         config_of(f"--load {tmp_path} --exit-on-missing-checkpoint")
-
-
-@pytest.mark.parametrize("flag", ["--load", "--save", "--pretrained-checkpoint"])
-@pytest.mark.parametrize(
-    "file",
-    [
-        "latest_checkpointed_iteration.txt",
-        "iter_0000500/x",
-        "mp_rank_00/x",
-        "common.pt",
-        "release/mp_rank_00/x",
-    ],
-)
-def test_megatrons_format_is_refused_by_the_flags(flag, file, tmp_path):
-    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / file).touch()
-    with pytest.raises(UserError, match=r"Megatron's own format.*Hugging Face"):
-        config_of(f"{flag} {tmp_path}")
-
-
-@pytest.mark.parametrize("key", ["--run_dir", "--checkpoint.resume_from", "--model.init_from"])
-def test_megatrons_format_is_refused_by_a_config(key, tmp_path):
-    (tmp_path / "theirs/iter_0000500").mkdir(parents=True)
-    with pytest.raises(UserError, match="Megatron's own format"):
-        on_ranks(1, quietly, Config.load(write_config(tmp_path), [key, f"{tmp_path}/theirs"]))

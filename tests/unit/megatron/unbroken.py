@@ -36,12 +36,12 @@ SECTIONS = {"param": "weights", "exp_avg": "optimizer/exp_avg", "exp_avg_sq": "o
 
 class Unbroken:
     def __init__(self, model, run_dir, corpus):
-        self.flags, self.run_dir, self.data = f"{_RUN} {MODELS[model]}", run_dir, f"--data-path {corpus}"
+        self.flags, self.corpus = f"{_RUN} {MODELS[model]}", corpus
         self.rows = self.train(f"--save {run_dir} --save-interval {STEP}")
         self.saved = Checkpoint(run_dir / f"checkpoints/step_{STEP:08d}")
 
     def config(self, flags, ranks=1):
-        return config_of(f"{self.flags} {flags}", data=self.data, world_size=ranks)
+        return config_of(f"{self.flags} {flags}", data=f"--data-path {self.corpus}", world_size=ranks)
 
     def train(self, flags, ranks=1):
         on_ranks(ranks, in_turn, config := self.config(flags, ranks))
