@@ -107,7 +107,7 @@ def test_flat_state_in_another_order_than_the_arguments_say_is_refused(unbroken,
     common = torch.load(path, weights_only=False)
     common["args"].transformer_impl = "transformer_engine"
     torch.save(common, path)
-    with pytest.raises(UserError, match="master copy of .* is not the model's weight"):
+    with pytest.raises(UserError, match=r"master copy of .* is not the model's weight"):
         read_all(tmp_path)
 
 
