@@ -42,7 +42,14 @@ class TrainLoader:
                 f"A batch of {global_batch_size} is no multiple of {dp_size} × {micro_batch_size}."
             )
         self._order = dataset.order if isinstance(dataset, OrderedSamples) else "custom"
-        if state and state["order"] != self._order:
+        # Megatron reads any data set as items 0, 1, 2, ..., and stores only how far it came.
+        if state and state.get("by_megatron") and self._order == "custom":
+            if isinstance(dataset, Sized) or _is_iterable(dataset):
+                raise UserError(
+                    "To go on where Megatron stopped, the training set must be read as items 0, 1, 2, ... "
+                    "Give it __getitem__, and neither __len__ nor __iter__."
+                )
+        elif state and state["order"] != self._order:
             raise UserError(
                 f"The run read its data in {state['order']} order and cannot go on in {self._order} order. "
                 "Restore data.order and the provider's data sets, or start a new run."

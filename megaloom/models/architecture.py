@@ -242,7 +242,10 @@ class Architecture(Section):
         return name not in self.model_fields_set and type(self).model_fields[name].default_factory is not None
 
     def _is_changed(self, name: str) -> bool:
-        return getattr(self, name) != type(self).model_fields[name].default
+        field = type(self).model_fields[name]
+        return bool(
+            getattr(self, name) != field.get_default(call_default_factory=True, validated_data=vars(self))
+        )
 
     @property
     def mtp_blocks(self) -> int:

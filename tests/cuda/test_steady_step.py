@@ -28,6 +28,7 @@ pytestmark = pytest.mark.cuda
 
 LAYERS, MICROBATCHES = 2, 2
 SPARSE = {"model": FAMILIES["mixtral"] | {"top_k": 2, "router_bias_rate": 0.01}}
+DROPPING = {"capacity_factor": 0.9, "router_counts": "megatron"}
 
 
 def config_in(folder, precision="bf16", kernels="torch", dp=1, **sections):
@@ -86,6 +87,15 @@ QUIET = {
     "experts": (1, "bf16", "torch", SPARSE),
     "experts-fp8": (1, "fp8", "torch", SPARSE),
     "capacity": (1, "bf16", "torch", merge(SPARSE, {"model": {"capacity_factor": 0.9}})),
+    **{
+        f"drop-by-{policy}": (
+            1,
+            "bf16",
+            "torch",
+            merge(SPARSE, {"model": DROPPING | {"drop_policy": policy}}),
+        )
+        for policy in ("position", "weight")
+    },
     "offload": (1, "bf16", "torch", LEAN),
     "overlap-tp": (
         2,

@@ -274,7 +274,9 @@ def train_oracle(oracle, config, batches=global_batch):
             weight.grad = torch.zeros_like(weight)
         trained_on = means
         if config.train.loss_mean == "microbatches":
-            trained_on = {name: sum(p[name][0] / (p[name][1] or 1) for p in parts) / len(parts) for name in means}
+            trained_on = {
+                name: sum(p[name][0] / (p[name][1] or 1) for p in parts) / len(parts) for name in means
+            }
         sum(oracle.loss_weights[name] * mean for name, mean in trained_on.items()).backward()
         gradients = {name: weight.grad.clone() for name, weight in trained.items()}
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), section.clip_grad or math.inf)

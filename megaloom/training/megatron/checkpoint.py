@@ -92,7 +92,7 @@ class MegatronCheckpoint(Checkpoint):
 
     @cached_property
     def extras(self) -> dict[str, Any]:
-        position = {"order": "megatron", "samples": self.record.samples}
+        position = {"order": "megatron", "samples": self.record.samples, "by_megatron": True}
         return {"data": position, "metrics": {}, "usage": {"end": _null_end_token(self.args)}}
 
     def tokenizer(self) -> str | None:

@@ -15,7 +15,7 @@ def run_sections(args: Arguments, schedule: dict[str, Any] | None, record: Taken
     data: dict[str, Any] = {
         name: bool(getattr(args, name)) and name.replace("_", "-") not in record.idle_flags for name in resets
     }
-    data |= {"seq_length": args.seq_length, "eod_mask_loss": bool(args.eod_mask_loss)}
+    data |= {"order": "megatron", "seq_length": args.seq_length, "eod_mask_loss": bool(args.eod_mask_loss)}
     data["order_samples"] = args.train_samples or (args.train_iters or 0) * record.batch_size
     train = {"loss_mean": loss_mean(args)}
     optimizer = {"clip_grad": args.clip_grad, "uncounted_samples": record.uncounted_samples}

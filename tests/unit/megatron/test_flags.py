@@ -50,6 +50,18 @@ MEANINGS = {
         "model.dense_layers": [0], "model.normalize_top_k": False,
     },
     "--num-experts 4 --moe-router-load-balancing-type none --moe-aux-loss-coeff 1": {"model.balance_loss_weight": 0},
+    "--num-experts 4 --moe-router-load-balancing-type sinkhorn --moe-router-topk 1": {
+        "model.sinkhorn": True, "model.router_score": "sigmoid", "model.normalize_top_k": False,
+    },
+    "--num-experts 4 --moe-expert-capacity-factor 1": {"model.drop_policy": "weight"},
+    f"{ROPE} --multi-latent-attention": {"model.provider": "deepseek_v3", "model.head_size": 192},
+    f"{ROPE} --swiglu --ffn-hidden-size 8 --experimental-attention-variant gated_delta_net --linear-attention-freq 2": {
+        "model.provider": "qwen3_5", "model.full_attention_layers": [1], "model.output_gate": False,
+    },
+    "--optimizer dist_muon --muon-momentum 0.8": {"optimizer.name": "muon", "optimizer.muon.momentum": 0.8},
+    "--lr-decay-style WSD --lr-wsd-decay-iters 2": {"optimizer.wsd_decay_style": "exponential"},
+    "--eval-global-batch-size 6": {"train.eval_batch_size": 6},
+    "--use-tp-pp-dp-mapping --context-parallel-size 2": {"parallel.order": "tp-cp-ep-pp-dp", "parallel.cp": 2},
     "--decoupled-lr 0.5": {
         "optimizer.overrides": [{"pattern": "embedding.weight", "lr": 0.5, "min_lr": 0.0, "weight_decay": None}]
     },

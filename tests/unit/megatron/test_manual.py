@@ -17,7 +17,9 @@ def test_the_flag_table_is_current():
 
 def test_the_table_names_real_keys():
     config = Config().model_dump()
-    config["model"] = {name for provider in BUILT_IN.values() for name in provider.model_fields} | {"provider"}
+    config["model"] = {name for provider in BUILT_IN.values() for name in provider.model_fields} | {
+        "provider"
+    }
     for flag in FLAGS.values():
         section, _, name = flag.key.partition(".")
         assert not section or (name in config[section] if name else section in config), flag

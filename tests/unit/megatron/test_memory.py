@@ -40,7 +40,9 @@ def theirs(tmp_path_factory):
         pytest.skip("needs 15 GB of disk")
     flags = " ".join(words(f"{BILLION} {ENGINE} {FLAT} --bf16 --tensor-model-parallel-size 4"))
     try:
-        Writer(flags, shapes, lambda key, name: torch.tensor(VALUES[key]).expand(shapes[name]), 3).write(folder)
+        Writer(flags, shapes, lambda key, name: torch.tensor(VALUES[key]).expand(shapes[name]), 3).write(
+            folder
+        )
         yield folder
     finally:
         shutil.rmtree(folder)
@@ -70,7 +72,12 @@ def peak_of_one_rank(config, rank):
 
 
 @pytest.mark.parametrize(
-    "layout", ["--use-torch-fsdp2", f"--tensor-model-parallel-size {RANKS}", "--use-torch-fsdp2 --tensor-model-parallel-size 2"]
+    "layout",
+    [
+        "--use-torch-fsdp2",
+        f"--tensor-model-parallel-size {RANKS}",
+        "--use-torch-fsdp2 --tensor-model-parallel-size 2",
+    ],
 )
 def test_a_billion_parameters_load_in_under_one_and_a_half_shares(layout, theirs, tmp_path):
     config = config_of(f"{BILLION} {layout} --load {theirs} --run_dir {tmp_path}", world_size=RANKS)

@@ -169,7 +169,10 @@ def test_a_provider_file_brings_its_own_fields():
             {"schedule": "wsd", "wsd_decay_steps": 2, "wsd_decay_style": "minus_sqrt"},
             [0.5, 1, 1, 1, 1, 0.292893, 0],
         ),
-        ({"schedule": "inverse_sqrt", "decay_steps": 3, "min_lr": 0.1}, [0.5, 1, 0.816497, 0.707107, 0.1, 0.1, 0.1]),
+        (
+            {"schedule": "inverse_sqrt", "decay_steps": 3, "min_lr": 0.1},
+            [0.5, 1, 0.816497, 0.707107, 0.1, 0.1, 0.1],
+        ),
     ],
 )
 def test_learning_rate_schedules(section, rates):

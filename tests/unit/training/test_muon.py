@@ -44,7 +44,9 @@ def matrices_in(name, tensor, config):
     if layer not in layers or any(fnmatch(name, pattern) for pattern in muon.exclude):
         return []
     heads = [count * model.head_size for count in (model.num_heads, model.num_kv_heads, model.num_kv_heads)]
-    rows = {"qkv": heads, "up": tensor.shape[-2] // (1 + (muon.matrices == "linear"))}.get(layer, tensor.shape[-2])
+    rows = {"qkv": heads, "up": tensor.shape[-2] // (1 + (muon.matrices == "linear"))}.get(
+        layer, tensor.shape[-2]
+    )
     return [matrix for expert in tensor.view(-1, *tensor.shape[-2:]) for matrix in expert.split(rows)]
 
 
@@ -110,7 +112,9 @@ LAYOUTS = {
         {
             "model": EXPERTS,
             "parallel": {"tp": 2},
-            "optimizer": {"muon": {"matrices": "megatron", "coefficients": "quintic", "gain": 2, "iterations": 6}},
+            "optimizer": {
+                "muon": {"matrices": "megatron", "coefficients": "quintic", "gain": 2, "iterations": 6}
+            },
         },
     ),
     "tp with one kv head, zero1": (4, {"model": {"num_kv_heads": 1}, "parallel": {"tp": 2}}),

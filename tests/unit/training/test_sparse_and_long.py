@@ -142,7 +142,12 @@ ROUTING = {
     "a capacity for the weightiest": (1, {"capacity_factor": 0.8, "drop_policy": "weight"}, {}),
     "Megatron's counts": (
         1,
-        {"router_counts": "megatron", "router_score": "sigmoid", "router_bias_rate": 0.2, "capacity_factor": 1},
+        {
+            "router_counts": "megatron",
+            "router_score": "sigmoid",
+            "router_bias_rate": 0.2,
+            "capacity_factor": 1,
+        },
         {},
     ),
     "Sinkhorn, top 1": (
