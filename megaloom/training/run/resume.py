@@ -143,7 +143,8 @@ def _take_over(path: Path, trainer: Trainer) -> Checkpoint:
             built_in_base(type(config.model))
         ):
             raise UserError(
-                f"{checkpoint.path} has a model of the family {saved_as}. Name that in model.provider."
+                f"{checkpoint.path} has a model of the family {saved_as}. Name that in model.provider, "
+                "or a subclass of its provider."
             )
         _check_fits(checkpoint, config)
 

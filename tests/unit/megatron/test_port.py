@@ -62,7 +62,7 @@ def test_the_port_computes_the_originals_loss_on_its_samples(tmp_path):
 
 
 def test_the_port_takes_a_run_over_and_resumes_it(unbroken, tmp_path):
-    (run := unbroken("gpt")).write(theirs := tmp_path / "theirs")
+    (run := unbroken("rope")).write(theirs := tmp_path / "theirs")
     flags = f"{run.flags} {PROVIDER} --load {theirs} --save {theirs} --save-interval 9 --exit-interval 4"
     for _ in range(2):
         on_ranks(2, launch, flags, {"data": f"--data-path {run.corpus}"})

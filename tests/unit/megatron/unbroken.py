@@ -21,6 +21,7 @@ _LATENT = "--multi-latent-attention --kv-lora-rank 6 --qk-head-dim 4 --qk-pos-em
 _EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 6 --moe-shared-expert-intermediate-size 10"
 MODELS = {
     "gpt": "",
+    "rope": "--position-embedding-type rope",
     "llama": f"{_LLAMA} {_GROUPS}",
     "bf16": f"{_LLAMA} {_GROUPS} --bf16",
     "sparse": f"{_LLAMA} {_GROUPS} {_EXPERTS}",
