@@ -10,7 +10,8 @@ from typing import Any
 
 from megaloom.core.errors import UserError
 from megaloom.data.text_encoding import printable
-from megaloom.models.families.registry import provider_name
+from megaloom.models.building import built_in_base
+from megaloom.models.families.registry import BUILT_IN, find_provider, provider_name
 from megaloom.models.provider import ModelProvider
 from megaloom.tools.megatron.checkpoints import Origin, checkpoint_keys, find_origin
 from megaloom.tools.megatron.data import data_keys
@@ -54,7 +55,7 @@ def translate(script: Script, words: Sequence[str], world_size: int) -> Translat
     record, begun = origin.taken_over, origin.goes_on
     idle = [] if record is None else changed_by(record.idle_flags, args)
     args = as_read_by(int(record.release.removeprefix("0.")) if record else None, idle, args)
-    saved = _saved_provider(origin)
+    saved = _saved_provider(origin, overrides)
     if saved is not None and args.use_checkpoint_args:
         args = with_saved_sizes(with_saved_tokenizer(args, origin), saved)
 
@@ -95,10 +96,13 @@ def naming_flags() -> Iterator[None]:
         raise
 
 
-def _saved_provider(origin: Origin) -> ModelProvider | None:
+def _saved_provider(origin: Origin, overrides: dict[str, Any]) -> ModelProvider | None:
     if isinstance(origin.checkpoint, MegatronCheckpoint):
         return origin.checkpoint.provider
-    return None if origin.name is None else open_saved_model(origin.name).provider
+    # A run of the user's own provider opens only where that is named.
+    named = overrides["model"].get("provider") if isinstance(overrides.get("model"), dict) else None
+    kind = None if named is None or str(named) in BUILT_IN else find_provider(str(named))
+    return None if origin.name is None else open_saved_model(origin.name, kind).provider
 
 
 def _inherited(keys: Keys, saved: ModelProvider, args: Namespace) -> Keys:
@@ -106,7 +110,7 @@ def _inherited(keys: Keys, saved: ModelProvider, args: Namespace) -> Keys:
     shape = saved.model_dump(include=set(saved.shape_fields()) - {"max_positions"}, exclude_none=True)
     fields = {f"model.{name}": value for name, value in shape.items()}
     taken = {key: value for key, value in fields.items() if args.use_checkpoint_args or keys.get(key) is None}
-    name = provider_name(type(saved))
+    name = provider_name(built_in_base(type(saved)))
     if len({kind if kind in ("bert", "t5") else "gpt" for kind in (name, keys["model.provider"])}) > 1:
         raise UserError(f"The weights to load are for {name}, which this script does not train. Use another.")
     return taken | {"model.provider": name}
