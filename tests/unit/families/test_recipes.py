@@ -28,7 +28,9 @@ def test_a_dry_run_counts_the_parameters_that_transformers_does(recipe):
     run = dry_runs({recipe: (config, RANKS[recipe])})[recipe]
     model = run.config.model
     with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model.huggingface.write_config(model)))
+        theirs = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**model.huggingface.write_config(model))
+        )
     assert run.parameters == sum(parameter.numel() for parameter in theirs.parameters())
     assert max(rank.memory.total for rank in run.ranks) < 80 * 2**30
 
