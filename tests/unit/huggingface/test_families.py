@@ -128,10 +128,6 @@ def test_a_null_window_is_not_ignored(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        (
-            "Qwen2ForCausalLM",
-            {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "layer_types": None},
-        ),
         ("Qwen3ForCausalLM", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
         ("Qwen3ForCausalLM", {"attention_bias": True}),
         ("BertForMaskedLM", {"position_embedding_type": "relative_key"}),

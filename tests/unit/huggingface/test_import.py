@@ -155,10 +155,10 @@ def test_a_subclass_starts_from_the_weights_and_its_own_parameters_are_new(model
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, 'rope_type="yarn"'),
+        ("llama", {"rope_parameters": {"rope_type": "longrope", "factor": 2}}, 'rope_type="longrope"'),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.rope_type="dynamic"'),
         ("llama", {"rope_parameters": LLAMA3_ROPE | {"beta_fast": 3}}, "beta_fast=3"),
-        ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "of type llama3 lacks"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("llama", {"sliding_window": 8}, "sliding_window=8"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -284,4 +284,4 @@ def test_a_row_of_the_table_can_stack_and_fuse_experts():
     theirs = piece.to_theirs(ours[piece.box])
     assert piece.shape == (3, 5) and torch.equal(theirs, ours[11, 3:])
     box = (slice(11, 12), slice(4, 6), slice(1, 3))
-    assert torch.equal(piece.to_ours(theirs[piece.their_box(box)]), ours[box])
+    assert torch.equal(piece.read(box, theirs.__getitem__), ours[box])
