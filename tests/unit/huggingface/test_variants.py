@@ -74,9 +74,8 @@ def test_an_unknown_key_of_a_later_transformers_is_refused(copy_of):
 @pytest.mark.parametrize("provider", BUILT_IN.values())
 def test_no_key_that_a_model_of_transformers_reads_passes_as_unknown(provider):
     family = provider.huggingface
-    source = inspect.getsource(
-        import_module(f"transformers.models.{family.model_type}.modeling_{family.model_type}")
-    )
+    module = family.model_type.removesuffix("_text")
+    source = inspect.getsource(import_module(f"transformers.models.{module}.modeling_{module}"))
     read = set(re.findall(r"config\.(\w+)\b(?!\()", source)) | set(
         re.findall(r"attr\((?:self\.)?config, \"(\w+)", source)
     )
