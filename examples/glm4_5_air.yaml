@@ -25,4 +25,5 @@ train:
   steps: 100000
   global_batch_size: 1024
   micro_batch_size: 1
+  recompute: 2
 optimizer: {lr: 2.5e-4, min_lr: 2.5e-5, warmup_steps: 2000}

@@ -17,7 +17,7 @@ model:
 data:
   seq_length: 4096
 parallel:
-  pp: 4
+  pp: 8
   ep: 8
 train:
   steps: 100000
