@@ -26,6 +26,7 @@ KEPT_LINES, KEPT_COLUMNS = 45, 240
 # Test files, and how many of their tests may run at once. Ranks that share a GPU take turns on it.
 TESTS = {
     "kernels": (["test_kernels.py", "test_backends.py", "test_training.py"], 8),
+    "family-kernels": (["test_family_kernels.py"], 8),
     "compiled": (["test_compiled.py"], 8),
     "steady-step": (["test_steady_step.py"], 4),
     "layouts": (["test_layouts.py"], 2),
