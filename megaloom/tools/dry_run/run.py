@@ -52,14 +52,15 @@ def dry_run(config: Config, world_size: int, progress: Callable[[str], object] =
     layout = config.parallel.layout(world_size)
     config.train.check_batches(layout.dp, first_step=1)
     microbatches = config.train.global_batch_size // (config.train.micro_batch * layout.dp)
-    counts = sampled_counts(config.parallel.pass_order, layout.pp, config.parallel.vpp, microbatches)
     batch, reports = sample_microbatch(config), []
     layers = stage_layers(config)  # Its trace can't run inside the step's.
     with settings.override(checked_comm=False, check_shards=False), kernels_of("cuda"):
         for index, rank in enumerate(layout.dense.groups("pp")[0]):
             progress(f"Running pipeline rank {index + 1} of {layout.pp}")
             sampled = {}
-            for count in counts:
+            for count in sampled_counts(
+                config.parallel.pass_order, layout.pp, index, layout.vpp, microbatches
+            ):
                 with _fake_job(rank, world_size):
                     try:
                         sampled[count], parameters = _step(config, batch, layers, count)

@@ -174,15 +174,16 @@ def test_two_short_steps_stand_for_a_long_one(parallel):
     model = {"provider": "mixtral", "num_layers": 6}
     config = large_config(model=model, parallel=parallel | {"ep": 2}, train={"global_batch_size": 24 * 4})
     layout = config.parallel
-    assert len(sampled_counts(layout.pass_order, layout.pp, layout.vpp, 24)) == 2
+    assert len(sampled_counts(layout.pass_order, layout.pp, 0, layout.vpp, 24)) == 2
     [(sampled, whole)] = on_ranks(1, sampled_and_whole, config, 2 * layout.pp)
     for ours, exact in zip(sampled.ranks, whole.ranks, strict=True):
         assert ours.memory == pytest.approx(exact.memory, rel=1e-3)
+        assert ours.traffic.sent == exact.traffic.sent
         assert ours.traffic.flows.keys() == exact.traffic.flows.keys()
         for key, flow in exact.traffic.flows.items():
             assert astuple(ours.traffic.flows[key]) == pytest.approx(astuple(flow), rel=1e-9), key
 
 
 def test_a_step_that_never_repeats_itself_runs_whole():
-    assert sampled_counts("gpipe", 4, 1, 100) == (100,)
-    assert sampled_counts("interleaved", 4, 2, 101) == (101,)
+    assert sampled_counts("gpipe", 4, 0, 1, 100) == (100,)
+    assert sampled_counts("interleaved", 4, 0, 2, 101) == (101,)

@@ -240,7 +240,10 @@ def test_published_megatron_runs_fit_and_are_near_their_speed(row):
     [
         ("--gpus 1 --hardware h100", "optimizer alone need about 2 GPUs"),
         ("--gpus 4 --hardware h100 --train.micro_batch_size 16 --train.recompute none", "It fits with"),
-        ("--gpus 4 --hardware h100 --data.seq_length 1048576", "shorter data.seq_length"),
+        (
+            "--gpus 4 --hardware h100 --data.seq_length 1048576 --model.vocab_size 1024",
+            "shorter data.seq_length",
+        ),
         ("--gpus 3 --hardware h100 --parallel.pp 1", "train.global_batch_size=128 is not a multiple"),
         ("--gpus 8 --hardware h1000", "Did you mean h100?"),
         ("--gpus 8 --hardware missing.yaml", "missing.yaml"),
