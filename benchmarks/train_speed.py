@@ -32,6 +32,8 @@ class Case:
 
 
 _WITH_EXPERTS = ("--experts=eager", "--experts=grouped_mm", "--experts=eager --compile")
+# transformers' loop over the experts is already the slower with 64 of them.
+_GROUPED = ("--experts=grouped_mm",)
 CASES = {
     "dp2-bf16": Case(precision="bf16"),
     "dp2-fp32": Case(precision="fp32"),
@@ -40,9 +42,9 @@ CASES = {
     "zero3": Case(("fsdp2", "deepspeed"), parallel={"data_parallel": "zero3"}),
     "long": Case(workload="long"),
     "mixtral": Case(("ddp",), workload="sparse", variants=_WITH_EXPERTS),
-    "deepseek": Case(("ddp",), workload="deepseek", variants=_WITH_EXPERTS),
+    "deepseek": Case(("ddp",), parallel={"ep": 2}, workload="deepseek", variants=_GROUPED),
     "qwen3.5": Case(("ddp",), workload="qwen3.5"),
-    "qwen3.5-sparse": Case(("ddp",), workload="qwen3.5-sparse", variants=_WITH_EXPERTS),
+    "qwen3.5-sparse": Case(("ddp",), parallel={"ep": 2}, workload="qwen3.5-sparse", variants=_GROUPED),
 }
 
 

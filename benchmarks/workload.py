@@ -24,7 +24,7 @@ class Workload:
         return self.global_batch * self.length
 
 
-# The published models' proportions, at a width of 512.
+# The proportions of DeepSeek-V3 and Qwen3.5-35B-A3B at a width of 512, with all of their 256 experts.
 _EXPERTS = {"top_k": 8, "expert_ffn_size": 128}
 _LATENT = {"head_size": 96, "rotary_head_size": 32, "value_size": 64, "kv_rank": 128, "query_rank": 192}
 _DEEPSEEK = {"provider": "deepseek_v3", "expert_groups": 8, "top_groups": 4, **_LATENT, **_EXPERTS}
@@ -41,10 +41,10 @@ WORKLOADS = {
     "sparse": Workload(layers=4, experts=8),
     # Its traffic is the experts'. A large tied embedding's gradient would be a quarter of it, and can't be hidden.
     "sparse-accumulated": Workload(layers=4, experts=8, ffn=704, vocab=2048, micro_batch=2, global_batch=64),
-    "deepseek": Workload(layers=4, kv_heads=8, vocab=8192, tied=False, experts=64, family=_DEEPSEEK),
+    "deepseek": Workload(layers=4, kv_heads=8, vocab=8192, tied=False, experts=256, family=_DEEPSEEK),
     "qwen3.5": Workload(layers=4, kv_heads=2, family=_QWEN),
     "qwen3.5-sparse": Workload(
-        layers=4, kv_heads=2, tied=False, experts=64, family=_QWEN | _EXPERTS | {"provider": "qwen3_5_moe"}
+        layers=4, kv_heads=2, tied=False, experts=256, family=_QWEN | _EXPERTS | {"provider": "qwen3_5_moe"}
     ),
     "untied": Workload(tied=False),
     "long": Workload(length=2048, vocab=49152, micro_batch=1, global_batch=2),
