@@ -81,9 +81,9 @@ class Family:
         for row in self.keys:
             for name, value in row.read(unread).items():
                 origin = f"{getattr(row, 'theirs', name)}={json.dumps(value)}"
-                if fields.setdefault(name, value) != value:
+                if name in fields and fields[name] != value:
                     raise UserError(f"megaloom does not implement {origins[name]} together with {origin}.")
-                origins[name] = origin
+                fields[name], origins[name] = value, origin
         if (
             (scaling := fields.get("rope_scaling"))
             and scaling["type"] == "yarn"

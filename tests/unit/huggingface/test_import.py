@@ -165,6 +165,7 @@ def test_a_subclass_starts_from_the_weights_and_its_own_parameters_are_new(model
         ("llama", {"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
         ("llama", {"attention_bias": True}, "attention_bias=true together with mlp_bias=false"),
         ("llama", {"hidden_act": "mish"}, 'hidden_act="mish"'),
+        ("llama", {"rms_norm_eps": float("nan")}, "norm_eps=nan"),
         ("llama", {"is_causal": False}, "is_causal=false"),
         ("llama", {"model_type": "mamba"}, "model_type='mamba'"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
