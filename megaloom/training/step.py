@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megaloom.core.batch import batch_field, slice_batch
+from megaloom.core.device.tuning import keep_freed_memory
 from megaloom.core.kernels.fp8 import weights_cast_once
 from megaloom.core.kernels.numerics import wide
 from megaloom.core.microbatch import Microbatch
@@ -122,6 +123,7 @@ class Trainer:
     def _executor(
         self, step: int, batches: Sequence[Any], losses: Losses, timed: Timed = nullcontext
     ) -> Executor:
+        keep_freed_memory(self.state.device)
         loss_scale = 1.0 if self.optimizer.loss_scale is None else self.optimizer.loss_scale.value
         dtype, forward_only = wide(DTYPES[self.config.train.precision]), not torch.is_grad_enabled()
         if self.config.train.loss_mean == "tokens" or forward_only:

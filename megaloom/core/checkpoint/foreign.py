@@ -1,5 +1,6 @@
 """Recognises Megatron's checkpoints, which must never be taken for an empty folder."""
 
+import os
 from pathlib import Path
 
 from megaloom.core.errors import UserError
@@ -18,6 +19,13 @@ def is_megatron(folder: Path) -> bool:
     """Whether it is Megatron's --save folder, or one iteration's."""
     released = (f"release/{pattern}" for pattern in _IN_AN_ITERATION)
     return _has_any(folder, (TRACKER, ITERATIONS, *released, *_IN_AN_ITERATION))
+
+
+def beside(folder: Path) -> Path:
+    """Where a run saves that was told to save in this folder of Megatron's."""
+    whole = Path(os.path.abspath(folder))
+    is_inside = is_megatron_iteration(whole) and is_megatron(whole.parent)
+    return Path(f"{whole.parent}-{whole.name}-megaloom" if is_inside else f"{whole}-megaloom")
 
 
 def refuse_megatron_format(folder: Path) -> None:

@@ -92,6 +92,7 @@ _GEMMA3 = replace(
     fixed_keys={"use_bidirectional_attention": False},
     ignored_keys=["cache_implementation", "sliding_window_pattern", "hidden_act"],
     unused_keys=["attn_logit_softcapping"],
+    unused_text_keys=["final_logit_softcapping"],
     tensors=[
         *llama_tensors("mlp_norm"),
         *QK_NORMS,

@@ -51,6 +51,8 @@ class Family:
     """Rows for the routers' biases."""
     repeated_tensors: Mapping[str, str] = field(default_factory=dict)
     """Their copies of our parameters in each `{layer}` of multi-token prediction. They are only written."""
+    unused_text_keys: Sequence[str] = ()
+    """Keys that only transformers' multimodal class never applies."""
 
     def text_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The config of the text model, which in a multimodal folder is a section."""
@@ -75,7 +77,8 @@ class Family:
 
     def _read(self, config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         unread = self.text_config(config)
-        unused = [key for key in self.unused_keys if unread.pop(key, None)]
+        never_applied = [*self.unused_keys, *(self.unused_text_keys if "text_config" in config else ())]
+        unused = [key for key in never_applied if unread.pop(key, None)]
         fields: dict[str, Any] = {}
         origins: dict[str, str] = {}
         for row in self.keys:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megaloom.core.checkpoint import Checkpoint, store
-from megaloom.core.checkpoint.foreign import TRACKER, is_megatron, is_megatron_iteration
+from megaloom.core.checkpoint.foreign import TRACKER, beside, is_megatron
 from megaloom.core.checkpoint.index import INDEX, INDEX_CHECKSUM
 from megaloom.core.errors import UserError, either
 from megaloom.core.files import reading
@@ -22,7 +22,6 @@ from megaloom.training.megatron.model_flags import Keys
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.lock import LOCK
 
-_BESIDE = "-megaloom"
 _LOGS = ("*.log", "*.out", "*.err", "events.out.tfevents.*", "progress.txt", LOCK)
 _LOG_FOLDERS = ("wandb", "profiles", "lost+found")
 
@@ -56,10 +55,8 @@ def run_folder(args: Namespace) -> str:
     """Megatron's folder is never changed, so a run that is told to save there does so beside it."""
     if not args.save:
         return _unsaved_folder()
-    save = Path(os.path.abspath(local_path(args.save, "--save")))
-    if is_megatron_iteration(save) and is_megatron(save.parent):
-        return f"{save.parent}-{save.name}{_BESIDE}"
-    return f"{save}{_BESIDE}" if is_megatron(save) else args.save
+    save = local_path(args.save, "--save")
+    return str(beside(save)) if is_megatron(save) or _has_moved(save) else args.save
 
 
 def find_origin(args: Namespace) -> Origin:
@@ -69,10 +66,11 @@ def find_origin(args: Namespace) -> Origin:
         load is not None and bool(args.save) and load.resolve() == local_path(args.save, "--save").resolve()
     )
     if load is not None and is_megatron(load):
-        beside = Path(run_folder(args))
-        if not (is_own and _has_gone_on(load, beside, args.ckpt_step)):
+        if not (is_own and _has_gone_on(load, args.ckpt_step)):
             return _of_megatron(find_iteration(load, args.ckpt_step), args, not args.finetune, is_own)
-        load = beside
+        load = beside(load)
+    elif load is not None and _has_moved(load):
+        load = beside(load)
     if load is not None and _holds_checkpoint(load):
         return _of_run(
             load if args.ckpt_step is None else _at_step(load, args.ckpt_step), not args.finetune, is_own
@@ -146,19 +144,27 @@ def _for_weights(record: TakenOver) -> TakenOver:
     return TakenOver(release=record.release, idle_flags=of_model)
 
 
-def _has_gone_on(load: Path, beside: Path, step: int | None) -> bool:
-    """Whether the job's checkpoint is in the folder beside Megatron's."""
-    if step is not None:
-        return step in store.saved_steps(beside / store.CHECKPOINTS)
-    if not _holds_checkpoint(beside):
+def _has_moved(folder: Path) -> bool:
+    """Whether Megatron's checkpoints were deleted from it, after a run went on beside them."""
+    if not _holds_checkpoint(beside(folder)):
         return False
-    ours, tracker = _newest(beside), load / TRACKER
+    return not (RunFolder(folder).has_begun or os.path.lexists(folder / CONFIG) or _holds_checkpoint(folder))
+
+
+def _has_gone_on(load: Path, step: int | None) -> bool:
+    """Whether the job's checkpoint is in the folder beside Megatron's."""
+    own = beside(load)
+    if step is not None:
+        return step in store.saved_steps(own / store.CHECKPOINTS)
+    if not _holds_checkpoint(own):
+        return False
+    ours, tracker = _newest(own), load / TRACKER
     record = _record_in(ours)
     latest = read_text(tracker).strip() if tracker.exists() else ""
     if latest.isdecimal() and record and record.step is not None and int(latest) > ours.step:
         raise UserError(
-            f"{beside} went on from step {record.step} to {ours.step}, but Megatron has reached {latest} in "
-            f"{load}. Choose one: --ckpt-step {latest}, or --load {beside} --save {beside}."
+            f"{own} went on from step {record.step} to {ours.step}, but Megatron has reached {latest} in "
+            f"{load}. Choose one: --ckpt-step {latest}, or --load {own} --save {own}."
         )
     return True
 

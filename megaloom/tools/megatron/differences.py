@@ -16,7 +16,7 @@ def differences(script: Script, args: Namespace, config: Config, origin: Origin)
     return [
         *_in_model(script, args, config, origin),
         *(_in_experts(args, config) if config.model.num_experts else ()),
-        *(_in_masks(args, config) if script == "gpt" else ()),
+        *(_in_masks(args, config, is_begun) if script == "gpt" else ()),
         *_in_data(script, args, config, is_begun),
         *_in_rates(args, config, origin),
         *_in_precision(args, config),
@@ -69,9 +69,9 @@ def _in_experts(args: Namespace, config: Config) -> Iterator[str]:
         yield "The router's losses are means over all tokens. Megatron divides their sum by those that count."
 
 
-def _in_masks(args: Namespace, config: Config) -> Iterator[str]:
+def _in_masks(args: Namespace, config: Config, is_begun: bool) -> Iterator[str]:
     parallel = config.parallel
-    if args.reset_attention_mask and not args.release:
+    if args.reset_attention_mask and not is_begun:
         yield (
             "--reset-attention-mask always holds. Megatron loses it under Transformer Engine, the fused softmax, "
             "--window-size and --no-create-attention-mask-in-dataloader."

@@ -81,4 +81,4 @@ def takeover_notice(args: Namespace, origin: Origin, idle: list[str]) -> Iterato
         yield "These flags had no effect there, and so have none here. The config key in brackets does have one:"
         yield from (f"  --{flag} (--{FLAGS[flag].key})" for flag in idle)
     if args.save and run_folder(args) != args.save:
-        yield f"{args.save} is Megatron's and stays as it is. The run saves to {run_folder(args)}, and resumes there."
+        yield f"{args.save} is left to Megatron. The run saves to {run_folder(args)}, and resumes there."

@@ -147,6 +147,7 @@ def _notices(
         lines.append("These flags only select a kernel, tune or log, and have no effect here:")
         text = " ".join(without_effect)
         lines += [f"  {line}" for line in textwrap.wrap(text, 110, break_on_hyphens=False)]
-    lines += ["Where this run differs from Megatron's:", *(f"  - {note}" for note in notes)]
+    if notes:
+        lines += ["Where this run differs from Megatron's:", *(f"  - {note}" for note in notes)]
     lines += [f"warning: {warning}" for warning in warnings]
     return printable("\n".join(lines))

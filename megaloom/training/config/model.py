@@ -44,8 +44,15 @@ def read_model_section(section: dict[str, Any], provider: ModelProvider | None =
 def _supplied(saved: ModelProvider, stated: dict[str, Any]) -> dict[str, Any]:
     """The saved model's fields, less what would clash with those that the user has changed."""
     fields = saved.model_dump(include=saved.model_fields_set | set(saved.shape_fields()))
-    if str(count := stated.get("num_layers")).isdecimal() and int(str(count)) < saved.num_layers:
-        fields |= saved.first_layers(int(str(count)))
+    count = int(text) if (text := str(stated.get("num_layers"))).isdecimal() else saved.num_layers
+    if count < saved.num_layers:
+        fields |= saved.first_layers(count)
+    elif count > saved.num_layers:
+        for name in sorted(_patterns(saved) - stated.keys()):
+            raise UserError(
+                f"model.num_layers={count} adds layers to {saved.num_layers} that are not all alike. "
+                f"Give model.{name} for all {count}."
+            )
     if not saved.num_experts and "ffn_size" in stated:
         del fields["expert_ffn_size"]
     scaling, old = stated.get("rope_scaling"), fields["rope_scaling"] or {}
@@ -54,3 +61,12 @@ def _supplied(saved: ModelProvider, stated: dict[str, Any]) -> dict[str, Any]:
     elif isinstance(scaling, dict) and scaling.get("type", "yarn") != "yarn" == old.get("type"):
         fields["rope_scaling"] = None
     return fields
+
+
+def _patterns(saved: ModelProvider) -> set[str]:
+    """The lists of layers that don't tell what a further layer is. Dense layers at the start do."""
+    is_mixed = {
+        "full_attention_layers": bool(saved.full_attention_layers),
+        "dense_layers": saved.dense_layers != list(range(len(saved.dense_layers))),
+    }
+    return {name for name, mixed in is_mixed.items() if mixed}

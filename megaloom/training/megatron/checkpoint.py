@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaloom.core.checkpoint import boxes
+from megaloom.core.checkpoint import boxes, store
 from megaloom.core.checkpoint.boxes import Box
-from megaloom.core.checkpoint.foreign import ITERATIONS, TRACKER, is_megatron_iteration
+from megaloom.core.checkpoint.foreign import ITERATIONS, TRACKER, beside, is_megatron_iteration
 from megaloom.core.checkpoint.index import BUFFERS, LOSS_SCALE, PER_ELEMENT, SCALARS, WEIGHTS, Index
 from megaloom.core.checkpoint.reader import TOKENIZER, Checkpoint, StoredTensors
 from megaloom.core.checkpoint.source import some_of
@@ -36,6 +36,7 @@ from megaloom.training.megatron.views import Stored, View
 _RELEASED = "release"
 _OPTIMIZERS = {"adam": "AdamW", "sgd": "SGD", "muon": "Muon", "dist_muon": "Muon"}
 _FP8_ROUNDING = 0.1
+_ELEMENTS_IN_A_READ = 2**20  # Each view on the way makes a copy.
 
 
 def find_iteration(folder: Path, step: int | None = None) -> Path:
@@ -62,6 +63,11 @@ def find_iteration(folder: Path, step: int | None = None) -> Path:
     if not is_megatron_iteration(path):
         source = folder / TRACKER if step is None else "--ckpt-step"
         raise UserError(f"{source} names {path}, which holds no checkpoint. {way_out}")
+    if step is None and (ours := store.saved_steps(beside(folder) / store.CHECKPOINTS)):
+        raise UserError(
+            f"The run of {folder} went on in {beside(folder)}, to step {max(ours)}. Name that folder, or {path} "
+            "for Megatron's last checkpoint."
+        )
     return path
 
 
@@ -196,7 +202,8 @@ class _Section(StoredTensors):
         return self._read(name, (slice(0, 1),) * len(self.shapes[name])).dtype
 
     def read_into(self, name: str, box: Box, out: Tensor) -> None:
-        out.copy_(self._read(name, box))
+        for part in boxes.cut_to_size(box, _ELEMENTS_IN_A_READ):
+            out[boxes.relative(part, box)] = self._read(name, part)
 
     def _read(self, name: str, box: Box) -> Tensor:
         with understanding(self._index):

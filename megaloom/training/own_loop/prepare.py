@@ -21,7 +21,7 @@ from megaloom.core.data_parallel import Options, StrategyName, distribute
 from megaloom.core.data_parallel.choose import check_options
 from megaloom.core.data_parallel.sharded import run_unit
 from megaloom.core.data_parallel.units import LeafPattern, choose_units, outside_units
-from megaloom.core.device.tuning import tune_process
+from megaloom.core.device.tuning import keep_freed_memory, tune_process
 from megaloom.core.errors import UserError
 from megaloom.core.local_model import LocalModel
 from megaloom.core.optimizer.user_checks import check_optimizer
@@ -67,6 +67,7 @@ def prepare_model(
         module.eval().requires_grad_(False)
     _check_ranks_agree(module, state)
     tune_process(state.device)
+    keep_freed_memory(state.device)
 
     dtypes = {parameter: parameter.dtype for parameter in module.parameters()}
     own_marks = {parameter: set(vars(parameter)) for parameter in dtypes}

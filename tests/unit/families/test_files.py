@@ -260,10 +260,7 @@ VISION = {
 def test_the_text_model_of_a_multimodal_folder(name, kind, original, tmp_path, capsys):
     import transformers
 
-    kind, text = (
-        getattr(transformers, kind),
-        their_config(name, **{"final_logit_softcapping": None} if "gemma" in name else {}),
-    )
+    kind, text = getattr(transformers, kind), their_config(name)
     config = kind.config_class(
         text_config=text.to_dict(),
         vision_config=VISION[name[:7]],
@@ -372,6 +369,11 @@ def test_other_keys_change_that_shape(tmp_path):
     assert (model.full_attention_layers, model.ffn_size, model.hidden_size) == ([3, 7], 64, 4096)
     assert model.rope_scaling.original_max_positions == 32768
     assert shape_from(tmp_path, SPELLINGS["Nemotron-H"], num_layers=4).layer_pattern == "M-M*"
+    with pytest.raises(UserError, match=r"Give model\.full_attention_layers for all 64"):
+        shape_from(tmp_path, SPELLINGS["Qwen3.5"], num_layers=64)
+    assert (
+        shape_from(tmp_path, SPELLINGS["Qwen3.5"], num_layers=64, full_attention_layers=[63]).num_layers == 64
+    )
     with pytest.raises(UserError, match="config_from has no effect"):
         shape_from(tmp_path, SPELLINGS["gpt-oss"], init_from=str(tmp_path))
 

@@ -41,12 +41,21 @@ def config_file(folder, run, model, **sections):
     return path
 
 
-def test_a_second_job_of_the_same_script_resumes_beside_the_unchanged_folder(run, theirs):
+def test_a_second_job_of_the_same_script_resumes_beside_the_unchanged_folder(run, tmp_path):
+    before = contents(theirs := run.write(tmp_path / "theirs", f"{ENGINE} {FLAT} {TP}").parent)
     flags = f"--load {theirs} --save {theirs} --save-interval 9 --exit-interval 4"
     assert list(run.train(flags)) == [4]
     run.assert_goes_on(run.train(flags))
     assert open_checkpoint(f"{theirs}-megaloom").step == 6
-    assert run.config(flags).checkpoint.resume_from is None
+    assert run.config(flags).checkpoint.resume_from is None and contents(theirs) == before
+
+    # The folder that the team's other scripts name no longer has the newest weights.
+    for start in (f"--load {theirs}", f"--pretrained-checkpoint {theirs}", f"--model.init_from {theirs}"):
+        with pytest.raises(UserError, match=r"went on in .*theirs-megaloom, to step 6"):
+            run.config(start)
+    going_on = run.config(flags)
+    shutil.rmtree(theirs)
+    assert run.config(flags) == going_on
 
 
 def test_it_is_an_error_if_megatron_has_overtaken_the_run_beside_it(run, tmp_path):

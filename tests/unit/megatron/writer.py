@@ -156,7 +156,7 @@ class Writer:
         yield from module("mlp.shared_experts.linear_fc2.", "mlp.shared.down", 1)
 
     def _experts(self, pair, expert_rank):
-        total, is_grouped = self.args.num_experts, self.is_fused and self.args.moe_grouped_gemm
+        total, is_grouped = self.args.num_experts, self.is_fused and bool(self.args.moe_grouped_gemm)
         order = list(itertools.product(range(total // self.ep), pair))
         for local, entry in sorted(order, key=lambda each: is_grouped and "fc2" in each[1].name):
             expert, leaf = expert_rank * total // self.ep + local, entry.name.removeprefix("mlp.")
