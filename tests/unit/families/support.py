@@ -15,7 +15,7 @@ _HYBRID = _RECURRENT | {"num_kv_heads": 2, "head_size": 8, "full_attention_layer
 _WINDOWS = {"num_kv_heads": 2, "sliding_window": 5, "full_attention_layers": [1]}
 
 FAMILIES = {
-    "gpt": {},
+    "gpt": {"max_positions": 16},
     "llama": {"num_kv_heads": 2} | _YARN,
     "mistral": _WINDOWS,
     "mixtral": _SPARSE,
