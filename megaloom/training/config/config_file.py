@@ -108,7 +108,8 @@ def validate(model: type[Model], values: dict[str, Any], section: str | None = N
     prefix = f"{section}." if section else ""
     if error["type"] == "extra_forbidden":
         key = ".".join(names)
-        same_name = [known for known in keys if known.rpartition(".")[2] == names[-1]][:1]
+        typed = (known for known in keys if ".taken_over." not in known)  # That is a record of ours.
+        same_name = [known for known in typed if known.rpartition(".")[2] == names[-1]][:1]
         siblings = [known for known in keys if known.rpartition(".")[0] == key.rpartition(".")[0]]
         hint = suggest(prefix + key, [prefix + known for known in same_name or siblings])
         raise UserError(f"{prefix}{key} is not a config key. {hint}")
