@@ -18,7 +18,7 @@ _LLAMA = """--swiglu --normalization RMSNorm --position-embedding-type rope --di
     --untie-embeddings-and-output-weights --qk-layernorm"""
 _GROUPS = "--group-query-attention --num-query-groups 2"
 _LATENT = "--multi-latent-attention --kv-lora-rank 6 --qk-head-dim 4 --qk-pos-emb-head-dim 2 --v-head-dim 6"
-_EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 6 --moe-shared-expert-intermediate-size 10"
+_EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 6 --moe-shared-expert-intermediate-size 12"
 MODELS = {
     "gpt": "",
     "rope": "--position-embedding-type rope",
@@ -26,7 +26,7 @@ MODELS = {
     "bf16": f"{_LLAMA} {_GROUPS} --bf16",
     "sparse": f"{_LLAMA} {_GROUPS} {_EXPERTS}",
     "latent": f"""{_LLAMA} {_LATENT} --q-lora-rank 8 {_EXPERTS} --moe-layer-freq [0,1,1,1]
-        --moe-router-score-function sigmoid --moe-router-enable-expert-bias""",
+        --moe-router-score-function sigmoid --moe-router-enable-expert-bias --norm-epsilon 1e-6""",
     "full-query": f"{_LLAMA} {_LATENT}",
 }
 TP, PP, EP = (f"--{axis}-model-parallel-size 2" for axis in ("tensor", "pipeline", "expert"))
