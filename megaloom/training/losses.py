@@ -24,10 +24,10 @@ class Losses:
         self._counts = torch.zeros(len(self.weights), dtype=torch.float64, device=state.device)
         self._sums = torch.zeros_like(self._counts)
 
-    def count(self, batches: Sequence[Any]) -> None:
+    def count(self, batches: Sequence[Any], apart: bool = False) -> None:
         """Count the terms in these microbatches and in those of the other data-parallel ranks."""
-        self._by_batch = self._counts.new_zeros(len(batches), len(self._counts))
-        for counts, batch in zip(self._by_batch, batches, strict=True):
+        self._by_batch = self._counts.new_zeros(len(batches) if apart else 1, len(self._counts))
+        for index, batch in enumerate(batches):
             found = self._provider.loss_counts(batch)
             if found.keys() != self.weights.keys():
                 raise UserError(
@@ -35,8 +35,9 @@ class Losses:
                     f"{sorted(self.weights)}. List each loss in both."
                 )
             for name, count in found.items():
-                counts[self._rows[name]].add_(count)
-        comm.all_reduce(counts := self._by_batch.sum(0), self._state.dp_cp).wait()
+                self._by_batch[index if apart else 0, self._rows[name]].add_(count)
+        counts = self._by_batch.sum(0) if apart else self._by_batch[0]
+        comm.all_reduce(counts, self._state.dp_cp).wait()
         self._counts += counts
 
     def scales(self, loss_scale: Tensor | float, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -44,7 +45,7 @@ class Losses:
         return self._scales(self._counts, loss_scale, dtype)
 
     def scales_by_microbatch(self, loss_scale: Tensor | float, dtype: torch.dtype) -> list[dict[str, Tensor]]:
-        """For those last counted, so that each has an equal say however many terms it has."""
+        """For those last counted `apart`, so that each has an equal say however many terms it has."""
         counts = self._by_batch * len(self._by_batch) * self._state.dp.size
         comm.all_reduce(counts, self._state.cp).wait()
         return [self._scales(each, loss_scale, dtype) for each in counts]

@@ -83,7 +83,7 @@ class Trainer:
             batches = [self._fetch(data) for _ in range(count)]
         self.tokens_seen += sum(map(self._tokens_in, batches))
         losses = Losses(self.provider, self.state)
-        losses.count(batches)
+        losses.count(batches, apart=self.config.train.loss_mean == "microbatches")
         executor = self._executor(step, batches, losses, timed)
         with weights_cast_once(self.model.parameters.values() if keeps_fp8_weights(self.config) else ()):
             microbatches = executor.run()

@@ -176,5 +176,7 @@ def test_transformers_gets_our_logits_from_an_export(model, unbroken, tmp_path):
     assert main(["export", f"{tmp_path}/theirs", f"{tmp_path}/export"]) == 0
     tokens, ours = list(range(16)), open_saved_model(str(run.saved.path))
     expected = Predictor(ours, torch.device("cpu"), torch.float32).next_logits(tokens, KVCache())
-    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "export", experts_implementation="eager"
+    )
     torch.testing.assert_close(exported(torch.tensor([tokens])).logits[0, -1], expected.float())
