@@ -13,8 +13,7 @@ from tests.unit.families.support import CASES, FAMILIES, runs, sections_of, tabl
 
 # `make test` has time for one case of each family that brings layers of its own.
 QUICK = {(family, "tp-ring") for family in ("qwen3_5", "deepseek_v3", "gemma3", "gpt_oss", "nemotron_h")}
-QUICK |= {(family, "sp-zero_bubble") for family in ("qwen3_next", "deepseek_v3", "nemotron_h")}
-QUICK |= {("gpt_oss", "all_to_all-zero3")}
+QUICK |= {("qwen3_next", "sp-zero_bubble")}
 
 
 def slow_unless(is_quick, *values):

@@ -50,7 +50,7 @@ def test_without_the_optimizer_the_weights_are_the_models_own(unbroken, tmp_path
     ("model", "theirs", "ours", "ranks"),
     [
         ("gpt", f"{LEGACY} {FLAT} {TP} {PP}", "--use-torch-fsdp2", 2),
-        ("gpt", f"{ENGINE} {FLAT} {BUCKETS}", f"{TP} {PP}", 4),
+        pytest.param("gpt", f"{ENGINE} {FLAT} {BUCKETS}", f"{TP} {PP}", 4, marks=pytest.mark.slow),
         ("bf16", f"{ENGINE} {LEGACY} {TP} {PP}", "", 1),
         ("sparse", f"{GROUPED} {FLAT} {TP} {EP}", f"{EP} {FLAT}", 2),
         ("latent", PP, TP, 2),

@@ -42,6 +42,7 @@ def test_it_goes_on_under_its_own_layout(name, tmp_path):
     assert_as_expected(tmp_path, go_on(name, tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_it_goes_on_in_one_process(name, tmp_path):
     assert_as_expected(tmp_path, go_on(name, tmp_path, ONE_PROCESS, ranks=1))

@@ -55,7 +55,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+SLOW = ("tp 4, one kv head", "experts by turns, with a capacity", "experts by turns, interleaved")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW)) for case in CASES]
+)
 def test_it_matches_the_equations(case):
     ranks, model, parallel, recompute = CASES[case]
     sections = {"recompute": recompute, "steps": 2, "global_batch_size": 8, "micro_batch_size": 1}

@@ -108,6 +108,7 @@ def test_every_pair_of_choices_matches_the_oracle(case):
     check(ranks_for(case), model=model, parallel=parallel, **sections)
 
 
+@pytest.mark.slow
 def test_sixteen_ranks_with_every_axis_above_one():
     parallel = {"tp": 2, "pp": 2, "cp": 2, "ep": 2, "schedule": "zbv", **SP}
     model = SPARSE | {"shared_ffn_size": 8, "mtp_depth": 1}

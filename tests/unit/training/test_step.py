@@ -132,7 +132,7 @@ class StrayDrawProvider(LlamaProvider):
         return super().data_step(iterator, device)
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("sequence_parallel", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_dropout_is_replayed_by_recompute_and_ignores_stray_draws(sequence_parallel):
     def run(recompute, provider=None, dropout=0.5):
         parallel = {"tp": 2, "pp": 2, "sequence_parallel": sequence_parallel}
