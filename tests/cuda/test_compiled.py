@@ -42,7 +42,11 @@ def train_compiled(config):
     return steps, counters["stats"]["unique_graphs"], list(counters["graph_break"]), targets
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Their blocks are made of what the others compile, and a compilation takes a minute.
+MIXTURES = ("qwen2", "qwen3_moe", "qwen3_5_moe", "glm4_moe")
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MIXTURES])
 def test_each_familys_block_compiles(family):
     model = FAMILIES[family]
     (steps, _, breaks, targets), _ = in_a_rank(
