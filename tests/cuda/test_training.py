@@ -170,3 +170,9 @@ def test_generation(family, tmp_path):
     for count in range(8):
         expected = exact.next_logits(prompt + tokens[:count], KVCache())
         assert (narrow.next_logits(prompt + tokens[:count], cache) - expected).norm() < 0.06 * expected.norm()
+
+
+def test_sinkhorn_routing():
+    model = FAMILIES["mixtral"] | {"sinkhorn": True, "top_k": 1, "normalize_top_k": False}
+    (steps,), _ = in_a_rank(train_each, small("fp32", model=model))
+    assert_near_fp64(steps, "fp32", model=model)

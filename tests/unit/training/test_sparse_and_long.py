@@ -467,3 +467,9 @@ def test_under_zbv_buckets_leave_while_weight_gradients_are_still_computed():
 def test_combinations_that_cannot_work_are_refused_before_launch(sections, message):
     with pytest.raises(UserError, match=message):
         check_run(tiny_config(**sections), 24)
+
+
+@pytest.mark.parametrize(("ranks", "ep"), [(4, 1), pytest.param(8, 2, marks=pytest.mark.slow)])
+def test_context_parallelism_with_the_pipeline_inside_the_replicas(ranks, ep):
+    parallel = {"order": "tp-cp-ep-pp-dp", "cp": 2, "pp": 2, "ep": ep, "data_parallel": "zero3"}
+    check(ranks, model=SPARSE, parallel=parallel, train={"steps": 2})
