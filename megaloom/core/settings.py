@@ -25,6 +25,8 @@ class Settings(Section):
     """End a run that hangs, and name the rank. Without it, the back end's own timeout applies."""
     slow_work_minutes: PositiveFloat = 60.0
     """How much longer than the timeout ranks wait for one that sets up, compiles, saves or reads its first batch."""
+    store_retry_seconds: PositiveFloat = 120.0
+    """How long a request to an object store is repeated through throttling, timeouts and server errors."""
     newest_flash: bool = True
     """Use FlashAttention-3 or 4 where it is installed and the model has no attention dropout."""
     recurrent_kernels: bool = True
