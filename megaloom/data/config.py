@@ -32,6 +32,8 @@ class DataConfig(Section):
     """For conversations: mend or refuse what the template would lose. Default: true, or as the run began."""
     cache_dir: str | None = None
     """For conversations: a folder that keeps their tokens for other ranks and later starts."""
+    pack: bool = True
+    """For conversations: put several in a sample. Without it each is padded, as recurrent models from transformers need."""
     weights: list[float] | None = None
     """Each path's share of the training samples. By default, in proportion to its size."""
     tokenizer: str | None = None

@@ -54,6 +54,8 @@ class DataRequest:
     _: KW_ONLY
     objective: Mapping[str, Any] = field(default_factory=lambda: {"name": "next_token"})
     special_tokens: Sequence[str] = ()
+    processor: Any = None
+    """For a model that takes images: what turns them into tokens and tensors."""
 
     def build(self) -> Datasets:
         """Open and check the corpora. It communicates and writes nothing, so every rank calls it."""

@@ -65,7 +65,7 @@ class Architecture(Section):
     training_fields: ClassVar[frozenset[str]] = frozenset(
         {"dropout", "attention_dropout", "hidden_dropout", "init_std", "scale_output_init", "label_smoothing"}
         | {"capacity_factor", "balance_loss_weight", "balance_loss_scope", "z_loss_weight", "mtp_loss_weight"}
-        | {"drop_policy", "sinkhorn", "router_counts"}
+        | {"drop_policy", "sinkhorn", "router_counts", "freeze"}
     )
     """The fields that shape training, but not what given weights compute."""
     mtp_reads_normed: ClassVar[bool] = False
@@ -185,7 +185,12 @@ class Architecture(Section):
         return fields
 
     @model_validator(mode="after")
-    def _check_shape(self) -> Self:
+    def _check_fields(self) -> Self:
+        self._check_shape()
+        self._check_extras()
+        return self
+
+    def _check_shape(self) -> None:
         if self._is_derived("head_size") and self.hidden_size % self.num_heads:
             raise ValueError(
                 f"model.num_heads={self.num_heads} does not divide model.hidden_size={self.hidden_size}. "
@@ -205,10 +210,8 @@ class Architecture(Section):
         for name in ("rope_theta", "rope_scaling", "rotary_fraction"):
             if self.positions != "rope" and self._is_changed(name):
                 raise ValueError(f"model.{name} needs model.positions=rope, not {self.positions}.")
-        return self
 
-    @model_validator(mode="after")
-    def _check_extras(self) -> Self:
+    def _check_extras(self) -> None:
         sparse_only = "top_k shared_ffn_size dense_layers router_score normalize_top_k capacity_factor"
         sparse_only += (
             " balance_loss_weight balance_loss_scope z_loss_weight router_bias_rate sinkhorn router_counts"
@@ -236,7 +239,6 @@ class Architecture(Section):
             raise ValueError(
                 "model.full_attention_layers has no effect without model.sliding_window. Remove it."
             )
-        return self
 
     def _is_derived(self, name: str) -> bool:
         return name not in self.model_fields_set and type(self).model_fields[name].default_factory is not None

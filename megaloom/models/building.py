@@ -29,6 +29,9 @@ def build_stage(provider: Any, plan: StagePlan) -> Stage:
             )
     if provider.lora is not None:
         provider.lora.adapt(stage)
+    for path, parameter in stage.named_parameters() if provider.freeze else ():
+        if provider._freezes((is_declared(parameter) and spec_of(parameter).name) or path):
+            parameter.requires_grad_(False)
     return stage
 
 
@@ -52,6 +55,8 @@ def parameter_shapes(provider: Any) -> dict[str, tuple[int, ...]]:
 
 def router_biases(provider: Any) -> dict[str, tuple[int, ...]]:
     """The names and shapes of the buffers that steer routing. They are learned, though by no gradient."""
+    if (stated := provider._stored_buffers()) is not None:
+        return stated
     if not any(experts.bias_rate or experts.keeps_bias for experts in provider.sparse_passes):
         return {}
     model = build_stage(provider, whole_model_plan(provider, torch.device("cpu"), torch.float32))

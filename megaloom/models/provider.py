@@ -3,10 +3,11 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 import torch
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from megaloom.core.batch import batch_field, default_data_step, required_field
@@ -56,6 +57,8 @@ class ModelProvider(Architecture):
     """Like `init_from`, but only the provider and shape, which other keys may change. Weights start from the seed."""
     lora: LoRA | None = None
     """Freeze the model, and train low-rank adapters on its linear layers."""
+    freeze: list[str] = Field(default=[])
+    """Globs over the names of parameters or their modules. These are not trained, and have no optimizer state."""
 
     @classmethod
     def shape_fields(cls) -> list[str]:
@@ -67,6 +70,11 @@ class ModelProvider(Architecture):
     @classmethod
     def _accept_a_path_object(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _accept_one_pattern(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else [] if value is None else value
 
     def build_model(self, stage: StagePlan) -> Stage:
         return Transformer(self, stage)
@@ -142,7 +150,7 @@ class ModelProvider(Architecture):
 
     def tally_metrics(self, tallies: Mapping[str, Tensor]) -> dict[str, float]:
         """What to log of a step's tallies: each expert's share over all layers, and the worst overload in one."""
-        loads = [tallies[name] for name in ModelProvider.tally_sizes(self)]
+        loads = [tallies[name] for name in self._load_tallies()]
         if not loads:
             return {}
         by_layer = nn.utils.rnn.pad_sequence(loads, batch_first=True).cpu()
@@ -173,6 +181,28 @@ class ModelProvider(Architecture):
         batch = {"tokens": tokens, "labels": tokens}
         return multi_token.with_lookahead(batch, self.mtp_depth) if self.mtp_depth else batch
 
+    def _load_tallies(self) -> list[str]:
+        return list(ModelProvider.tally_sizes(self))
+
+    def _freezes(self, name: str) -> bool:
+        return any(names_part(name, pattern) for pattern in self.freeze)
+
+    def _stored_buffers(self) -> dict[str, tuple[int, ...]] | None:
+        """The shapes of those that go into Hugging Face's files, if they are others than our routers' biases."""
+        return None
+
+    def _settled_by(self, data: Any) -> dict[str, Any]:
+        """The fields whose default depends on the `data` section."""
+        return {}
+
+    def _flops_beside_text(self, length: int) -> float:
+        """What the first stage spends on a sample that the trace of a text doesn't show."""
+        return 0.0
+
+    def _possible_cuts(self, cuts: list[int], is_given: bool) -> list[int]:
+        """The layers at which stages begin, moved to where the model can be cut."""
+        return cuts
+
     def shrink(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The fields that `megaloom verify` changes, given those that it proposes. Add your own sizes and dropouts."""
         return changes
@@ -200,6 +230,11 @@ class ModelProvider(Architecture):
                 raise UserError(
                     f"parallel.tp={tp} does not divide model.{name}={size}. Use tp {either(fitting)}."
                 )
+
+
+def names_part(parameter: str, pattern: str) -> bool:
+    """Whether a glob of `freeze` matches the parameter, or a module that holds it."""
+    return fnmatchcase(parameter, pattern) or fnmatchcase(parameter, f"{pattern}.*")
 
 
 def family_owner(kind: type[ModelProvider]) -> type[ModelProvider]:

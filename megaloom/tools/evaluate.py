@@ -15,7 +15,7 @@ from megaloom.training.job import joined
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.tokenizer import with_own_tokenizer
 from megaloom.training.run.usage import check_begin, prompt_prefix, usage_of
-from megaloom.training.saved_models import is_run, open_saved_model
+from megaloom.training.saved_models import is_run, open_source
 from megaloom.training.step import Trainer
 
 
@@ -43,7 +43,7 @@ def with_weights(config: Config, weights: str | None = None) -> Config:
 def evaluate_saved(config: Config, split: str = "valid") -> dict[str, Any]:
     """The metrics of `model.init_from`. All ranks must call this. It writes nothing."""
     with joined(config) as (config, state):
-        saved = open_saved_model(str(config.model.init_from), type(config.model))
+        saved = open_source(config.model)
         saved.check_fields(config.model.model_dump())
         sources = _held_out_data(config, split)
         is_decoder = config.model.objective()["name"] == "next_token"

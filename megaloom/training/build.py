@@ -24,6 +24,7 @@ from megaloom.core.tensor_parallel import TensorParallel
 from megaloom.models import MLP, Block
 from megaloom.models.building import build_stage
 from megaloom.models.costs import model_flops
+from megaloom.models.provider import names_part
 from megaloom.models.stage_plan import StagePlan
 from megaloom.training.config.checks import DTYPES
 from megaloom.training.config.schema import Config
@@ -41,8 +42,11 @@ def stage_layers(config: Config) -> list[range]:
     if len(counts) != len(owners):
         first, *layers, last = model_flops(model, config.data.seq_length).by_piece
         lookups = min(_EMBEDDING_FLOPS_PER_FEATURE * model.hidden_size * config.data.seq_length, last)
-        counts = balance_costs([flops or 1 for flops in layers], owners, first + lookups, last * any(layers))
-    return [range(start, stop) for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)])]
+        first += lookups + model._flops_beside_text(config.data.seq_length) * any(layers)
+        counts = balance_costs([flops or 1 for flops in layers], owners, first, last * any(layers))
+    *cuts, end = itertools.accumulate(counts)
+    cuts = cuts and model._possible_cuts(cuts, is_given=counts is parallel.layers_per_stage)
+    return [range(start, stop) for start, stop in itertools.pairwise([0, *cuts, end])]
 
 
 def build_model(config: Config, state: ParallelState, defer: bool = False) -> LocalModel[Stage]:
@@ -54,11 +58,13 @@ def build_model(config: Config, state: ParallelState, defer: bool = False) -> Lo
     )
     choices = train.recompute, train.compile is True, parallel.context_parallel
     mlps: set[type | None] = set()
+    trained: list[bool] = []
 
     def build(index: int) -> Stage:
         plan = StagePlan(index, len(layers), layers[index], state, tp, dtype, config.seed, *choices)
         stage = build_stage(config.model, plan)
         mlps.update(type(unit.mlp) if isinstance(unit, Block) else None for unit in stage.units())
+        trained.append(any(parameter.requires_grad for parameter in stage.parameters()))
         if config.optimizer.name == "muon":
             mark_hidden(stage, config)
         return stage
@@ -72,6 +78,9 @@ def build_model(config: Config, state: ParallelState, defer: bool = False) -> Lo
         )
     if config.model.lora is not None:
         config.model.lora.check_targets(model.specs)
+    check_patterns("model.freeze", config.model.freeze, model.specs, names_part)
+    if config.model.freeze and not any(trained):
+        raise UserError(f"model.freeze={config.model.freeze} leaves nothing to train.")
     if config.optimizer.name == "muon":
         check_hidden(model.specs, config)
     return model

@@ -1,6 +1,6 @@
 """Which parameters Muon takes: the weights of the linear layers inside blocks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -11,10 +11,11 @@ from megaloom.core.expert_parallel import ExpertLinear
 from megaloom.core.pipeline import Stage
 from megaloom.core.sharding import ShardSpec, describe, is_declared, spec_of
 from megaloom.core.tensor_parallel import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from megaloom.core.tensor_parallel.linear import WholeLinear
 from megaloom.models.architecture import EMBEDDING, HEAD
 from megaloom.training.config.schema import Config
 
-_LINEAR = (ColumnParallelLinear, RowParallelLinear, ExpertLinear, ReplicatedLinear, nn.Linear)
+_LINEAR = (ColumnParallelLinear, RowParallelLinear, ExpertLinear, ReplicatedLinear, WholeLinear, nn.Linear)
 
 
 def mark_hidden(stage: Stage, config: Config) -> None:
@@ -39,9 +40,14 @@ def _is_matrix(weight: nn.Parameter) -> bool:
     return len(spec.shape) - spec.of_experts == 2 and spec.name not in (EMBEDDING, HEAD)
 
 
-def check_patterns(key: str, patterns: Iterable[str], specs: Mapping[str, ShardSpec]) -> None:
+def check_patterns(
+    key: str,
+    patterns: Iterable[str],
+    specs: Mapping[str, ShardSpec],
+    matches: Callable[[str, str], bool] = fnmatchcase,
+) -> None:
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in specs):
+        if not any(matches(name, pattern) for name in specs):
             some = ", ".join(list(specs)[:4])
             raise UserError(f"{key}: the pattern {pattern!r} matches no parameter. Names look like {some}.")
 

@@ -1,6 +1,7 @@
 """Joins a job's ranks under a config's layout."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,7 +16,10 @@ from megaloom.core.errors import UserError
 from megaloom.core.kernels.flash_versions import use_newest
 from megaloom.core.kernels.recurrence_libraries import Kind, use_installed
 from megaloom.core.state import ParallelState
+from megaloom.data.text_encoding import printable
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.training import launch
+from megaloom.training.agreement import check_agreement
 from megaloom.training.config.checks import DTYPES, check_run, with_device_choices, with_model_sizes
 from megaloom.training.config.schema import Config, keep_hub_commits
 from megaloom.training.console import warn
@@ -48,13 +52,27 @@ def joined(config: Config) -> Iterator[tuple[Config, ParallelState]]:
             config = with_device_choices(config, device)
             _choose_flash_attention(config, state)
             _choose_recurrent_kernels(config, state)
-            yield _with_micro_batch(config, state), state
+            config = _with_micro_batch(config, state)
+            if isinstance(config.model, TransformersProvider):
+                _try_shrunken_copy(config, state)
+            yield config, state
         except BaseException:
             # Other ranks may be inside a collective, and tearing a group down would then hang or fail them.
             if state.world.size == 1:
                 parallel_state.destroy_model_parallel()
             raise
         parallel_state.destroy_model_parallel()
+
+
+def _try_shrunken_copy(config: Config, state: ParallelState) -> None:
+    error, kind = check_agreement(config, state), config.model.config["model_type"]  # type: ignore[attr-defined]
+    if state.world.rank == 0:
+        print(
+            f"note: transformers builds this model ({printable(kind)}), with model.provider=transformers. Under this "
+            f"layout a shrunken copy agrees with the plain one within {error:.0e}.",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def _choose_flash_attention(config: Config, state: ParallelState) -> None:

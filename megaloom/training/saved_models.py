@@ -17,23 +17,25 @@ from megaloom.core.checkpoint import Checkpoint, boxes, open_checkpoint
 from megaloom.core.checkpoint.buffers import read_buffers
 from megaloom.core.checkpoint.foreign import is_megatron
 from megaloom.core.checkpoint.index import BUFFERS
-from megaloom.core.checkpoint.source import TensorSource, load_weights, some_of
+from megaloom.core.checkpoint.source import Selected, TensorSource, load_weights, some_of
 from megaloom.core.checkpoint.store import candidates, first_sound
 from megaloom.core.checkpoint.together import on_every_rank
-from megaloom.core.errors import UserError, either
+from megaloom.core.errors import UserError
 from megaloom.core.local_model import LocalModel
 from megaloom.core.optimizer import DistributedOptimizer
 from megaloom.core.state import ParallelState
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
+from megaloom.models.auto.provider import TransformersProvider
+from megaloom.models.auto.weights import ModuleWeights
 from megaloom.models.building import parameter_shapes, router_biases
-from megaloom.models.families.registry import BUILT_IN, provider_name
+from megaloom.models.families.registry import BUILT_IN, NAMED, provider_name
 from megaloom.models.grown import Grown
 from megaloom.models.huggingface import Family
 from megaloom.models.huggingface.folder import CONFIG, Folder
 from megaloom.models.huggingface.stored import check_quantization
 from megaloom.models.huggingface.usage import Usage
-from megaloom.models.huggingface.weights import HuggingFaceWeights
+from megaloom.models.huggingface.weights import HuggingFaceWeights, stored_tensors
 from megaloom.models.layers.lora import LoRA, Merged, is_adapter
 from megaloom.models.provider import SOURCES, ModelProvider, family_owner
 from megaloom.training.config import config_file
@@ -87,7 +89,9 @@ class SavedModel(ABC):
         """Refuse a field under which the weights would mean something else."""
         given = self.stated(fields)
         for name in self.provider.shape_fields():
-            if name not in given or (self.provider.positions != "learned" and name in ROTARY_CONTEXT):
+            # A key of `config` that changes a tensor's shape is refused when that is read.
+            may_change = name == "config" or (self.provider.positions != "learned" and name in ROTARY_CONTEXT)
+            if name not in given or may_change:
                 continue
             with suppress(ValidationError):  # The config's own check words that better.
                 value = TypeAdapter(self._type_of(name)).validate_python(given[name])
@@ -178,23 +182,12 @@ class SavedModel(ABC):
 
 
 class HuggingFaceModel(SavedModel):
-    def __init__(self, name: str, kind: type[ModelProvider] | None, shape_only: bool = False) -> None:
-        self.name, self._folder = name, Folder(name)
-        model_type = self._folder.config.get("model_type")
-        known = [*([kind] if kind else []), *BUILT_IN.values()]
-        families = [(provider, provider.huggingface) for provider in known if provider.huggingface]
-        matching = [
-            (provider, family)
-            for provider, family in families
-            if model_type in (family.model_type, *family.other_types)
-        ]
-        if not matching:
-            types = sorted({family.model_type for _, family in families})
-            raise UserError(
-                f"{name} has model_type={model_type!r}, which megaloom does not implement. It reads "
-                f"{either(types)}."
-            )
-        owner, self._family = family_owner(matching[0][0]), matching[0][1]
+    def __init__(
+        self, folder: Folder, reader: type[ModelProvider], kind: type[ModelProvider] | None, shape_only: bool
+    ) -> None:
+        name, self.name, self._folder = folder.name, folder.name, folder
+        assert reader.huggingface is not None
+        owner, self._family = family_owner(reader), reader.huggingface
         try:
             if not shape_only:
                 check_quantization(self._folder.config)
@@ -237,20 +230,71 @@ class HuggingFaceModel(SavedModel):
         return {name: self._weights.read(name, boxes.whole(shape)) for name, shape in self._biases.items()}
 
 
+class TransformersModel(SavedModel):
+    """A Hugging Face model that transformers builds."""
+
+    provider: TransformersProvider
+
+    def __init__(
+        self, folder: Folder, kind: type[ModelProvider], shape_only: bool, trusts_code: bool
+    ) -> None:
+        self.name, self._folder, self.unused = folder.name, folder, list[str]()
+        files = os.path.abspath(folder.path) if os.path.isdir(Path(self.name).expanduser()) else self.name
+        try:
+            if not shape_only:
+                check_quantization(folder.config)
+            fields = {"config": folder.config, "files_from": files, "trust_remote_code": trusts_code}
+            self.provider = config_file.validate(kind, fields, "model")  # type: ignore[assignment]
+        except UserError as error:
+            raise UserError(f"{self.name}, {CONFIG}: {printable(error)}") from None
+
+    def tokenizer(self) -> str | None:
+        return self.name if self._folder.has_tokenizer() else None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage.of(self._folder)
+
+    def huggingface_config(self, family: Family) -> dict[str, Any]:
+        return self.provider.config
+
+    def weights(self, shapes: Shapes, group: comm.Group | None = None) -> TensorSource:
+        skeleton = self.provider.skeleton
+        self._weights = ModuleWeights(
+            self.name, stored_tensors(self._folder), skeleton.model, skeleton.transposed
+        )
+        self.unused = self._weights.unused
+        # Without buffers, and the second names of what is tied.
+        return Selected(self._weights, set(skeleton.names.values()))
+
+    def router_biases(self) -> dict[str, Tensor]:
+        shapes = {
+            name: shape
+            for name, shape in router_biases(self.provider).items()
+            if name in self._weights.shapes
+        }
+        return {name: self._weights.read(name, boxes.whole(shape)) for name, shape in shapes.items()}
+
+
 class SavedRun(SavedModel):
-    def __init__(self, name: str, kind: type[ModelProvider] | None) -> None:
+    def __init__(self, name: str, kind: type[ModelProvider] | None, trusts_code: bool = False) -> None:
         self.name, self._path = name, Path(name).expanduser()
         self.checkpoint = self._newest()
         fields, self._data = (dict(self.checkpoint.config.get(key) or {}) for key in ("model", "data"))
         saved_as, self.started_from = str(fields.pop("provider", None)), fields.get("init_from")
-        if kind is None and saved_as not in BUILT_IN:
+        if fields.get("trust_remote_code") and not trusts_code:
+            raise UserError(
+                f"{name} was trained with code from {printable(fields.get('files_from'))}, which is not run unasked. If "
+                "you trust it, pass --trust-remote-code, or set model.trust_remote_code=true."
+            )
+        if kind is None and saved_as not in NAMED:
             raise UserError(
                 f"{name} was trained with the provider {printable(saved_as)}, and code that a checkpoint names is "
                 "not run unasked. If you trust it, name it with --provider, or in a config as model.provider."
             )
         if fields.get("positions") == "rope":
             fields["max_positions"] = max(fields.get("max_positions") or 1, self._data.get("seq_length", 1))
-        self.provider = _saved_provider(name, saved_as, fields, kind or BUILT_IN[saved_as])
+        self.provider = _saved_provider(name, saved_as, fields, kind or NAMED[saved_as])
 
     def _newest(self) -> Checkpoint:
         """A run's checkpoints all have one shape. Which has sound weights takes a pass over them, so it waits."""
@@ -312,7 +356,7 @@ def is_run(name: str) -> bool:
 
 
 def open_saved_model(
-    name: str, kind: type[ModelProvider] | None = None, shape_only: bool = False
+    name: str, kind: type[ModelProvider] | None = None, shape_only: bool = False, trusts_code: bool = False
 ) -> SavedModel:
     """Read the config of a run, a checkpoint, or a Hugging Face name or folder. No weights are read yet.
 
@@ -328,19 +372,39 @@ def open_saved_model(
             )
         if any(path.glob("model*.safetensors")):
             raise UserError(f"{name} has weights but no {CONFIG}. Copy the whole Hugging Face folder.")
-        return SavedRun(name, kind)
-    return HuggingFaceModel(name, kind, shape_only)
+        return SavedRun(name, kind, trusts_code)
+    folder = Folder(name)
+    model_type = folder.config.get("model_type")
+    if kind is None or not issubclass(kind, TransformersProvider):
+        families = {
+            each: each.huggingface for each in (*filter(None, [kind]), *BUILT_IN.values()) if each.huggingface
+        }
+        for reader, family in families.items():
+            if model_type in (family.model_type, *family.other_types):
+                return HuggingFaceModel(folder, reader, kind, shape_only)
+        if kind is not None:
+            raise UserError(
+                f"{name} has model_type={model_type!r}, which {provider_name(kind)} does not read. Leave the provider "
+                "out, and transformers builds the model."
+            )
+    return TransformersModel(folder, kind or TransformersProvider, shape_only, trusts_code)
+
+
+def open_source(provider: ModelProvider) -> SavedModel:
+    """The model that `init_from` names."""
+    trusts_code = isinstance(provider, TransformersProvider) and provider.trust_remote_code
+    return open_saved_model(str(provider.init_from), type(provider), trusts_code=trusts_code)
 
 
 def _saved_provider(
     name: str, saved_as: str, fields: Mapping[str, Any], kind: type[ModelProvider]
 ) -> ModelProvider:
-    if kind in BUILT_IN.values() and provider_name(kind) != saved_as:
+    if kind in NAMED.values() and provider_name(kind) != saved_as:
         raise UserError(
             f"The provider {provider_name(kind)} contradicts {name}, whose weights are for {printable(saved_as)}. "
             "Name that provider."
         )
-    if kind in BUILT_IN.values() and (unknown := [key for key in fields if key not in kind.model_fields]):
+    if kind in NAMED.values() and (unknown := [key for key in fields if key not in kind.model_fields]):
         raise UserError(
             f"{name} sets model.{printable(unknown[0])}, which this release lacks. Upgrade megaloom."
         )

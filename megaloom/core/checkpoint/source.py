@@ -1,7 +1,7 @@
 """Fills a rank's slices from anything that can give boxes of named tensors."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -21,6 +21,14 @@ class TensorSource(Protocol):
 
     def read(self, name: str, box: tuple[slice, ...]) -> Tensor:
         """One box of a tensor, in the stored dtype. `box` has a start and a stop for each dimension."""
+
+
+class Selected:
+    """Some of a source's tensors."""
+
+    def __init__(self, source: TensorSource, names: Container[str]) -> None:
+        self.shapes = {name: shape for name, shape in source.shapes.items() if name in names}
+        self.read = source.read
 
 
 class Holding(NamedTuple):

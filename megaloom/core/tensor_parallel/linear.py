@@ -81,6 +81,22 @@ class ReplicatedLinear(nn.Module):
         return nn.functional.linear(inputs, self.weight, self.bias)
 
 
+class WholeLinear(nn.Module):
+    """A block's layer that no rank splits, on the residual stream. Unlike `ReplicatedLinear`, it takes fp8 and LoRA."""
+
+    def __init__(
+        self, tp: TensorParallel, in_features: int, out_features: int, *, init: Init, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.tp = tp
+        self.weight = tp.parameter((out_features, in_features), init=init, used_on="residual")
+        self.bias = tp.parameter((out_features,), init=0.0, used_on="residual") if bias else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output = linear(inputs, self.weight, self.tp, in_block=True)
+        return output if self.bias is None else output + self.bias
+
+
 def linear(
     inputs: Tensor,
     weight: Tensor,
@@ -99,7 +115,11 @@ def linear(
     is_trained = weight.requires_grad and torch.is_grad_enabled()
     options = (is_trained, tp.overlap and in_block, kernels, tp.key, *before, *after)
     output = _Linear.apply(rows, weight, handle_of(weight), *options)
-    return output if inputs.ndim == 2 or len(output) != len(rows) else output.view(*inputs.shape[:-1], -1)
+    return (
+        output
+        if inputs.ndim == 2 or len(output) != len(rows)
+        else output.view(*inputs.shape[:-1], len(weight))
+    )
 
 
 class _Linear(torch.autograd.Function):

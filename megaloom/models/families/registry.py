@@ -9,6 +9,7 @@ from types import ModuleType
 
 from megaloom.core.errors import UserError, suggest
 from megaloom.core.randomness import derive_seed
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.families.bert import BertProvider
 from megaloom.models.families.deepseek import DeepseekV3Provider
 from megaloom.models.families.gemma import Gemma3Provider
@@ -43,18 +44,21 @@ BUILT_IN: dict[str, type[ModelProvider]] = {
     "bert": BertProvider,
     "t5": T5Provider,
 }
+"""Our own families."""
+
+NAMED = BUILT_IN | {"transformers": TransformersProvider}
 
 _FILE_MODULE = "_megaloom_provider_"
 
 
 def find_provider(name: str) -> type[ModelProvider]:
     """`name` is a built-in one, `package.module:Class` or `path/to/file.py:Class`."""
-    if name in BUILT_IN:
-        return BUILT_IN[name]
+    if name in NAMED:
+        return NAMED[name]
     location, _, attribute = name.rpartition(":")
     if not location:
         raise UserError(
-            f"model.provider={name} is not a built-in provider. {suggest(name, BUILT_IN)} "
+            f"model.provider={name} is not a built-in provider. {suggest(name, NAMED)} "
             "For your own, write package.module:Class or file.py:Class."
         )
     module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
@@ -67,7 +71,7 @@ def find_provider(name: str) -> type[ModelProvider]:
 
 
 def provider_name(provider: type[ModelProvider]) -> str:
-    for name, built_in in BUILT_IN.items():
+    for name, built_in in NAMED.items():
         if provider is built_in:
             return name
     location = provider.__module__

@@ -18,6 +18,9 @@ INDEX = "model.safetensors.index.json"
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja")
+_WEIGHT_FILE = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx\w*|tflite)(\.index\.json)?"
+)
 
 
 class Folder:
@@ -70,6 +73,17 @@ class Folder:
                 if path.suffix in _TOKENIZER_SUFFIXES:
                     self.find(path.name)
         return any(map(self.find, _VOCABULARIES))
+
+    def other_files(self) -> list[Path]:
+        """All but the weights, in any of their formats."""
+        if self._repository is not None and self._repository.files is not None:
+            names = self._repository.files
+        else:
+            names = sorted(os.listdir(self.path))
+        wanted = (
+            name for name in names if re.fullmatch(r"\w[^/\\:]*", name) and not _WEIGHT_FILE.fullmatch(name)
+        )
+        return [path for name in wanted if (path := self.find(name, required=False))]
 
     def weight_files(self) -> list[Path]:
         offline = ", or the hub can't be reached" if self._repository and not self._repository.files else ""

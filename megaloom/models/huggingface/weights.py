@@ -1,7 +1,7 @@
 """The weights of a Hugging Face model under our names, read a box at a time."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -32,7 +32,7 @@ class HuggingFaceWeights:
         buffers: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         self._folder, buffers = folder, buffers or {}
-        stored = _stored_tensors(folder, family)
+        stored = stored_tensors(folder, family.ignored_tensors)
         names = {prefix + _current_name(key, family) for key in stored for prefix in ("", family.base_prefix)}
         self._pieces = {name: _pieces_among(names, family, name, shapes[name], model) for name in shapes}
         self._pieces |= {name: family.buffer_pieces(name, shape, model) for name, shape in buffers.items()}
@@ -127,10 +127,10 @@ class HuggingFaceWeights:
                 )
 
 
-def _stored_tensors(folder: Folder, family: Family) -> dict[str, StoredTensor]:
+def stored_tensors(folder: Folder, ignored: Sequence[str] = ()) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
     for key, tensor in (each for path in folder.weight_files() for each in tensors_in(path)):
-        if matches(key, family.ignored_tensors):
+        if matches(key, ignored):
             continue
         if stored.setdefault(key, tensor) is not tensor:
             raise UserError(f"{folder.name} holds the tensor {key!r} twice. Copy the model again.")

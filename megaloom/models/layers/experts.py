@@ -58,7 +58,7 @@ class Router(nn.Module):
         choices = self._choose(logits.detach(), scores.detach())
         weights = scores.gather(1, choices)
 
-        sequences, is_real = microbatch.routed_tokens()
+        is_real = microbatch.routed_tokens()[1]
         chosen = torch.zeros_like(scores).scatter_(1, choices, 1) * is_real[:, None]
         loads = chosen.sum(0)
         if config.counts == "megatron":
@@ -68,7 +68,8 @@ class Router(nn.Module):
             chosen = torch.zeros_like(scores).scatter_(1, plain, 1) * is_real[:, None]
         microbatch.add_tally(self.tally, loads)
         if config.balance_loss:
-            self._add_balance_loss(_normalized(scores) * is_real[:, None], chosen, sequences, microbatch)
+            odds = _normalized(scores) * is_real[:, None]
+            add_balance_loss(odds, chosen, config.top_k, microbatch, config.balance_loss)
         if config.z_loss:
             microbatch.add_loss(
                 "router_z", microbatch.tp.sum((logits.logsumexp(-1).square() * is_real).sum())
@@ -95,20 +96,24 @@ class Router(nn.Module):
             scores = grouped.masked_fill(~is_open[..., None], -torch.inf).flatten(1)
         return scores.topk(config.top_k).indices
 
-    def _add_balance_loss(
-        self, odds: Tensor, chosen: Tensor, sequences: Tensor, microbatch: TokenBatch
-    ) -> None:
-        """For each sequence: experts × Σ over experts of (its share of the choices × its mean probability)."""
-        count = microbatch.shape[0]
-        if self.config.balance_loss == "microbatch":
-            sequences, count = torch.zeros_like(sequences), 1
-        loads = chosen.new_zeros(count, chosen.shape[1]).index_add_(0, sequences, chosen)
-        loads = microbatch.cp.sum(microbatch.tp.sum(loads))
-        choices = loads.sum(1, keepdim=True).clamp(min=1)
-        per_token = loads / choices * (self.config.count * self.config.top_k / choices)
-        # Every context-parallel rank counts each sequence, so its share of the sum is scaled to match.
-        mine = (odds * per_token[sequences]).sum() * microbatch.cp.size
-        microbatch.add_loss("balance", microbatch.tp.sum(mine))
+
+def add_balance_loss(
+    odds: Tensor, chosen: Tensor, top_k: int, microbatch: TokenBatch, scope: str | None = "sequence"
+) -> None:
+    """For each sequence: experts × Σ over experts of (its share of the choices × its mean probability).
+
+    Both tensors are [this rank's tokens, experts], and zero for padding.
+    """
+    sequences, count = microbatch.routed_tokens()[0], microbatch.shape[0]
+    if scope == "microbatch":
+        sequences, count = torch.zeros_like(sequences), 1
+    loads = chosen.new_zeros(count, chosen.shape[1]).index_add_(0, sequences, chosen)
+    loads = microbatch.cp.sum(microbatch.tp.sum(loads))
+    choices = loads.sum(1, keepdim=True).clamp(min=1)
+    per_token = loads / choices * (chosen.shape[1] * top_k / choices)
+    # Every context-parallel rank counts each sequence, so its share of the sum is scaled to match.
+    mine = (odds * per_token[sequences]).sum() * microbatch.cp.size
+    microbatch.add_loss("balance", microbatch.tp.sum(mine))
 
 
 class MoE(nn.Module):

@@ -18,6 +18,7 @@ from megaloom.core.section import Section
 from megaloom.core.sharding import Init, is_declared, spec_of
 from megaloom.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megaloom.core.tensor_parallel.context import declare
+from megaloom.core.tensor_parallel.linear import WholeLinear
 
 A, B = ".lora_a", ".lora_b"
 """What follows a layer's name in those of its two factors."""
@@ -148,8 +149,14 @@ class _AdaptedRow(_Adapted, RowParallelLinear):
         return self.tp.leave(narrow)
 
 
+class _AdaptedWhole(_Adapted, WholeLinear):
+    def _move(self, narrow: Tensor) -> Tensor:
+        return narrow
+
+
 # Not their subclasses, whose output need not be linear in the weight, so that merging would change it.
 _ADAPTED: dict[type[nn.Module], type[_Adapted]] = {
     ColumnParallelLinear: _AdaptedColumn,
     RowParallelLinear: _AdaptedRow,
+    WholeLinear: _AdaptedWhole,
 }

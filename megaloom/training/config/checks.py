@@ -13,7 +13,7 @@ from megaloom.data.tokenizers import sentencepiece_files
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.training.config.schema import Config, with_provider
 from megaloom.training.run.tokenizer import or_with_own_tokenizer, with_own_tokenizer
-from megaloom.training.saved_models import open_saved_model
+from megaloom.training.saved_models import open_source
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -54,7 +54,9 @@ def with_model_sizes(config: Config) -> Config:
             f"data.seq_length={data.seq_length} is beyond model.max_positions={max_positions}, the number of "
             "learned positions."
         )
-    return config.updated(model={"vocab_size": vocab_size, "max_positions": max_positions})
+    return config.updated(
+        model={"vocab_size": vocab_size, "max_positions": max_positions} | model._settled_by(data)
+    )
 
 
 def _with_initial_model(config: Config) -> Config:
@@ -62,7 +64,7 @@ def _with_initial_model(config: Config) -> Config:
     if config.data.tokenizer is not None:
         return config
     try:
-        saved = open_saved_model(str(config.model.init_from), type(config.model))
+        saved = open_source(config.model)
     except UserError:
         return config  # A resolved config resumes without it, and a fresh start reports what is wrong.
     return config.updated(data={"tokenizer": saved.tokenizer()})

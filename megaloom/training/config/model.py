@@ -4,6 +4,8 @@ import os
 from typing import Any
 
 from megaloom.core.errors import UserError
+from megaloom.models.auto.limits import check_keys
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.families.gpt import GPTProvider
 from megaloom.models.families.registry import find_provider
 from megaloom.models.provider import SOURCES, ModelProvider
@@ -27,22 +29,30 @@ def read_model_section(section: dict[str, Any], provider: ModelProvider | None =
     sources = [key for key in SOURCES if isinstance(fields.get(key), str | os.PathLike)]
     # A resolved section needs nothing from its source, so a run's config loads even once that is gone.
     is_resolved = kind is not None and fields.keys() >= _RESOLVED and fields["vocab_size"] is not None
+    own_keys = fields.get("config") if isinstance(fields.get("config"), dict) else {}
+    is_resolved |= kind is not None and "files_from" in fields and "model_type" in own_keys
     if len(sources) > 1 and not is_resolved:
         raise UserError(
             "model.init_from brings its own shape, so model.config_from has no effect. Remove one."
         )
     if sources and not is_resolved:
         shape_only = sources == ["config_from"]
-        saved = open_saved_model(os.fspath(fields[sources[0]]), kind, shape_only)
+        trusts_code = fields.get("trust_remote_code") is True
+        saved = open_saved_model(os.fspath(fields[sources[0]]), kind, shape_only, trusts_code)
         if not shape_only:
             saved.check_fields(fields)
         stated = saved.stated(fields)
         kind, fields = type(saved.provider), config_file.merge(_supplied(saved.provider, stated), stated)
-    return config_file.validate(kind or GPTProvider, fields, "model")
+    model = config_file.validate(kind or GPTProvider, fields, "model")
+    if isinstance(model, TransformersProvider) and not is_resolved:
+        check_keys(model.blueprint, own_keys)
+    return model
 
 
 def _supplied(saved: ModelProvider, stated: dict[str, Any]) -> dict[str, Any]:
     """The saved model's fields, less what would clash with those that the user has changed."""
+    if isinstance(saved, TransformersProvider):
+        return saved.model_dump(exclude_unset=True)
     fields = saved.model_dump(include=saved.model_fields_set | set(saved.shape_fields()))
     count = int(text) if (text := str(stated.get("num_layers"))).isdecimal() else saved.num_layers
     if count < saved.num_layers:

@@ -4,7 +4,7 @@ from megaloom.core.checkpoint.source import some_of
 from megaloom.core.errors import UserError
 from megaloom.data.text_encoding import printable
 from megaloom.models.huggingface.folder import CONFIG
-from megaloom.training.saved_models import ROTARY_CONTEXT, HuggingFaceModel, open_saved_model
+from megaloom.training.saved_models import ROTARY_CONTEXT, HuggingFaceModel, TransformersModel, open_source
 from megaloom.training.step import Trainer
 
 
@@ -13,7 +13,7 @@ def load_initial_weights(trainer: Trainer) -> None:
     provider = trainer.provider
     if provider.init_from is None:
         return
-    saved = open_saved_model(provider.init_from, type(provider))
+    saved = open_source(provider)
     saved.check_fields(provider.model_dump())
     new = saved.load_into(trainer.model, trainer.optimizer, trainer.state, True, provider.vocab_size)
     if new and provider.lora is not None:
@@ -35,6 +35,10 @@ def load_initial_weights(trainer: Trainer) -> None:
             lines.append(f"  Like transformers, megaloom passes over {keys} in its {CONFIG}.")
         if isinstance(saved, HuggingFaceModel) and saved.is_multimodal:
             lines.append("  Only its text model is read. An export will have no vision tower.")
+        if isinstance(saved, TransformersModel) and saved.unused:
+            lines.append(
+                f"  Like transformers, megaloom passes over {printable(some_of(saved.unused))} in its files."
+            )
         if saved.provider.mtp_depth and not provider.mtp_depth:
             lines.append("  Its blocks for multi-token prediction are left out.")
         for name in ROTARY_CONTEXT:

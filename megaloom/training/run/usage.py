@@ -19,7 +19,14 @@ from megaloom.data.tokenizers.tokenizer import Tokenizer
 from megaloom.models.huggingface.usage import Usage
 from megaloom.models.provider import ModelProvider
 from megaloom.training.console import warn
-from megaloom.training.saved_models import HuggingFaceModel, SavedModel, SavedRun, open_saved_model
+from megaloom.training.saved_models import (
+    HuggingFaceModel,
+    SavedModel,
+    SavedRun,
+    TransformersModel,
+    open_saved_model,
+    open_source,
+)
 
 _PROBED_DOCUMENTS = 8
 
@@ -27,7 +34,7 @@ _PROBED_DOCUMENTS = 8
 def usage_of(saved: SavedModel) -> Usage:
     if isinstance(saved, SavedRun):
         return _stored(saved.checkpoint, type(saved.provider))
-    return saved.usage if isinstance(saved, HuggingFaceModel) else Usage()
+    return saved.usage if isinstance(saved, HuggingFaceModel | TransformersModel) else Usage()
 
 
 def end_tokens(saved: SavedModel, usage: Usage, tokenizer: Tokenizer | None) -> list[int]:
@@ -54,7 +61,7 @@ def usage_for_job(
     if checkpoint is not None:
         usage = _stored(checkpoint, type(model))
     elif model.init_from is not None:
-        usage = _inherited(open_saved_model(model.init_from, type(model)), tokenizer)
+        usage = _inherited(open_source(model), tokenizer)
     if tokenizer is None or model.objective()["name"] != "next_token":
         return usage
     trained = [path for path, weight in zip(data.paths, data.weights or repeat(1)) if weight]  # noqa: B905

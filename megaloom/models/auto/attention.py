@@ -1,0 +1,95 @@
+"""Our attention behind transformers' interface, and so packing and context parallelism.
+
+Where a model asks for a mask it gets a `Pattern`, which its layers hand on to the attention function.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megaloom.core.context_parallel import ContextParallel
+from megaloom.core.kernels.scoring import Scoring
+from megaloom.models.auto.blueprint import library
+
+OURS = "megaloom"
+
+_NO_PART_OF_SCORES = ("position_ids", "cache_position", "position_embeddings", "token_type_ids")
+
+
+class Unsupported(Exception):
+    """The model's attention is more than our kernels do, so it keeps its own."""
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Causal attention within documents and a window."""
+
+    cp: ContextParallel
+    document_starts: Tensor | None
+    stream: int | None = None
+    recompute: bool = False
+    is_trial: bool = False
+    """Whether to make sure that the mask which was asked for says no more."""
+    window: int | None = None
+
+
+_pattern: ContextVar[Pattern] = ContextVar("pattern")
+
+
+@contextmanager
+def attending(pattern: Pattern) -> Iterator[None]:
+    transformers, token = library(), _pattern.set(pattern)
+    transformers.AttentionInterface.register(OURS, _attend)
+    transformers.AttentionMaskInterface.register(OURS, _describe_mask)
+    try:
+        yield
+    finally:
+        _pattern.reset(token)
+
+
+def _describe_mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Pattern:
+    pattern = _pattern.get()
+    if pattern.is_trial:
+        # Beyond the sample's length too, where a window or a chunk that wasn't shrunk would show.
+        keys = torch.arange(3 * (local_size or 64))[None]
+        queries, first = keys.T[:: max(len(keys.T) // 64, 1)], torch.zeros(1, 1, dtype=torch.int64)
+        expected = (keys <= queries) & (queries - keys < (local_size or keys.numel()))
+        if not mask_function(first, first, queries, keys).equal(expected):
+            raise Unsupported
+    return replace(pattern, window=local_size)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Pattern,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [sequences, heads, length, size], and gives [sequences, length, heads, size]."""
+    pattern = attention_mask
+    has_more = any(
+        isinstance(each, Tensor) for name, each in others.items() if name not in _NO_PART_OF_SCORES
+    )
+    if not isinstance(pattern, Pattern) or has_more or key.shape[2] != query.shape[2]:
+        raise Unsupported
+    output = pattern.cp.attention(
+        *(heads.transpose(1, 2) for heads in (query, key, value)),
+        Scoring(True, pattern.window, scaling, dropout, softcap),
+        document_starts=pattern.document_starts,
+        bias=None,
+        stream=pattern.stream if dropout else None,
+        recompute=pattern.recompute and pattern.document_starts is None,
+        sinks=s_aux,
+    )
+    return output.contiguous(), None

@@ -1,0 +1,121 @@
+"""What a model can be seen not to do, refused by name before any rank starts."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megaloom.core.checkpoint.source import some_of
+from megaloom.core.errors import UserError, either
+from megaloom.models.auto.attention import OURS
+from megaloom.models.auto.blueprint import Blueprint
+from megaloom.models.auto.outline import outline_of
+from megaloom.models.auto.skeleton import skeleton_of
+from megaloom.models.auto.splitting import STYLES
+from megaloom.models.auto.survey import survey_of
+
+SHARD_INSTEAD = "parallel.data_parallel=zero3 shards any model"
+
+
+def check_layout(blueprint: Blueprint, parallel: Any) -> None:
+    name, skeleton = blueprint.name, skeleton_of(blueprint)
+    if skeleton.text_config.to_dict().get("layerdrop") or getattr(
+        skeleton.text_config, "decoder_layerdrop", 0
+    ):
+        raise UserError("With layerdrop, ranks would run different layers. Set it to 0 in model.config.")
+    if parallel.sequence_parallel:
+        raise UserError(
+            f"The plans of transformers' models have no parallel.sequence_parallel. Leave it out for {name}."
+        )
+    if parallel.tp > 1:
+        _check_plan(blueprint, parallel.tp)
+    if parallel.ep > 1 and not skeleton.experts:
+        raise UserError(
+            f"{name} has no plan for parallel.ep that megaloom can follow. Use ep 1: {SHARD_INSTEAD}."
+        )
+    if parallel.pp * parallel.vpp > 1 and not open_cuts(blueprint):
+        raise UserError(
+            f"More than the residual stream passes between the layers of {name}, so parallel.pp can't cut it. Use pp "
+            f"1: {SHARD_INSTEAD}."
+        )
+    if parallel.cp > 1 and (reason := _why_no_context_parallelism(blueprint)):
+        raise UserError(f"{name} can't run with parallel.cp={parallel.cp}: {reason}. Use cp 1.")
+
+
+def check_packing(blueprint: Blueprint, data: Any) -> None:
+    if data.reset_attention_mask and (leak := survey_of(blueprint).leak):
+        key = "data.pack" if data.conversations else "data.reset_attention_mask"
+        raise UserError(
+            f"In {blueprint.name}, {leak} would carry one packed document into the next. Set {key}=false."
+        )
+
+
+def check_start(blueprint: Blueprint) -> None:
+    """For a model that starts from the seed."""
+    skeleton = skeleton_of(blueprint)
+    if unknown := [
+        skeleton.names[parameter] for parameter, start in skeleton.starts.items() if start is None
+    ]:
+        raise UserError(
+            f"There is no telling how {blueprint.name} initialises {some_of(unknown)}. Build the model with "
+            "transformers, save it, and name that folder in model.init_from."
+        )
+
+
+def check_keys(blueprint: Blueprint, stated: Mapping[str, Any]) -> None:
+    """transformers takes any key, so a misspelt one would do nothing."""
+    model = skeleton_of(blueprint).model
+    owners = [*model.modules(), *(module.config for module in model.modules() if hasattr(module, "config"))]
+    modules = {base.__module__ for owner in owners for base in type(owner).__mro__}
+    sources = (inspect.getsource(sys.modules[name]) for name in modules if name.startswith("transformers"))
+    words = set(re.findall(r"\w+", " ".join(sources)))
+    for path in _paths(stated):
+        if not path[-1].isdecimal() and path[-1] not in words and path[0] != "label2id":
+            raise UserError(
+                f"model.config.{'.'.join(path)} has no effect, since {blueprint.name} never reads it."
+            )
+
+
+def open_cuts(blueprint: Blueprint) -> list[int]:
+    """The numbers of the layers at which a stage may begin."""
+    if outline_of(blueprint).stream is None:
+        return []
+    return sorted(set(range(len(skeleton_of(blueprint).layers) + 1)) - survey_of(blueprint).closed_cuts)
+
+
+def _check_plan(blueprint: Blueprint, tp: int) -> None:
+    skeleton = skeleton_of(blueprint)
+    styles = {path: skeleton.style(path) for path, _ in skeleton.in_layers()}
+    if not any(styles.values()):
+        raise UserError(
+            f"{blueprint.name} has no plan for parallel.tp in transformers. Use tp 1: {SHARD_INSTEAD}."
+        )
+    for path in (path for path, style in styles.items() if style not in STYLES):
+        raise UserError(
+            f"megaloom can't split {path} as {styles[path]!r}, which its plan asks. Use tp 1: {SHARD_INSTEAD}."
+        )
+    heads = skeleton.text_config.to_dict().get("num_attention_heads") or tp
+    if heads % tp and any(style == "colwise" and "att" in path for path, style in styles.items()):
+        fitting = [size for size in range(1, heads + 1) if heads % size == 0]
+        raise UserError(
+            f"parallel.tp={tp} does not divide the {heads} heads of {blueprint.name}. Use tp {either(fitting)}."
+        )
+
+
+def _why_no_context_parallelism(blueprint: Blueprint) -> str | None:
+    survey = survey_of(blueprint)
+    if blueprint.with_images:
+        return "an image's tokens would lie on several ranks"
+    if survey.leak and survey.reading.attention == OURS:
+        return f"{survey.leak} mixes tokens outside attention"
+    if survey.reading.attention != OURS:
+        return "its attention is not the usual causal one behind transformers' interface"
+    return None if survey.reading.takes_positions else "it counts positions by itself"
+
+
+def _paths(keys: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    for name, value in keys.items():
+        yield (str(name),)
+        if isinstance(value, Mapping):
+            yield from ((str(name), *path) for path in _paths(value))
