@@ -37,7 +37,13 @@ from megaloom.training.job import joined
 from megaloom.training.run.initial_weights import load_initial_weights
 from megaloom.training.step import Trainer
 
-LAYOUTS = {"zero3": {"data_parallel": "zero3"}, "pp2": {"pp": 2}, "tp2": {"tp": 2}, "ep2": {"ep": 2}, "cp2": {"cp": 2}}
+LAYOUTS = {
+    "zero3": {"data_parallel": "zero3"},
+    "pp2": {"pp": 2},
+    "tp2": {"tp": 2},
+    "ep2": {"ep": 2},
+    "cp2": {"cp": 2},
+}
 STEPS, SEQUENCES, LENGTH, RATE, TOLERANCE = 3, 2, 40, 0.02, 2e-3
 
 # Some classes' defaults are no model: they leave to the published files what their code can't do without.
@@ -63,10 +69,16 @@ def tiny_configs(kind: str) -> list[dict[str, Any]]:
 
 
 def _with_few_layers(keys: dict[str, Any]) -> dict[str, Any]:
-    keys = {name: _with_few_layers(value) if isinstance(value, dict) else value for name, value in keys.items()}
-    depths = {name: value for name, value in keys.items() if _DEPTH.fullmatch(str(name)) and type(value) is int}
+    keys = {
+        name: _with_few_layers(value) if isinstance(value, dict) else value for name, value in keys.items()
+    }
+    depths = {
+        name: value for name, value in keys.items() if _DEPTH.fullmatch(str(name)) and type(value) is int
+    }
     depth = max(depths.values(), default=0)
-    by_layer = {name: value for name, value in keys.items() if isinstance(value, list) and len(value) == depth}
+    by_layer = {
+        name: value for name, value in keys.items() if isinstance(value, list) and len(value) == depth
+    }
     kinds = [value for value in by_layer.values() if value and isinstance(value[0], str)]
     few = min(max([4, *(each.index(kind) + 1 for each in kinds for kind in each)]), depth)
     keys |= dict.fromkeys(depths, few) | {name: value[:few] for name, value in by_layer.items()}
@@ -89,7 +101,9 @@ def train_plainly(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     torch.manual_seed(0)
     blueprint = shrunk(Blueprint(json.dumps(as_json(keys))))
     with torch.device("meta"):
-        assert sum(each.numel() for each in blueprint.build(torch.float32).parameters()) < 2e7, "It stays large."
+        assert sum(each.numel() for each in blueprint.build(torch.float32).parameters()) < 2e7, (
+            "It stays large."
+        )
     model = blueprint.build(torch.float32, "eager").train()
     with torch.no_grad():
         for parameter in model.parameters():
@@ -107,13 +121,22 @@ def train_plainly(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
         losses.append(loss.item())
     assert torch.tensor(losses).isfinite().all(), "Its loss is not finite."
     end = {name: each.detach() for name, each in model.named_parameters(remove_duplicate=False)}
-    has_plan = any(".*." in name for name in model._tp_plan or {} if "vis" not in name and "audio" not in name)
+    has_plan = any(
+        ".*." in name for name in model._tp_plan or {} if "vis" not in name and "audio" not in name
+    )
     return {"start": start, "end": end, "losses": losses, "has_plan": has_plan}
 
 
 def config_for(folder: Path, layout: str) -> Config:
     train = {"steps": STEPS, "micro_batch_size": 1, "global_batch_size": SEQUENCES, "precision": "fp32"}
-    optimizer = {"name": "sgd", "lr": RATE, "min_lr": RATE, "momentum": 0, "weight_decay": 0, "warmup_steps": 0}
+    optimizer = {
+        "name": "sgd",
+        "lr": RATE,
+        "min_lr": RATE,
+        "momentum": 0,
+        "weight_decay": 0,
+        "warmup_steps": 0,
+    }
     return Config.from_dict(
         {
             "model": {"provider": "transformers", "init_from": str(folder)},
@@ -139,12 +162,18 @@ def train_under(config: Config, plain: dict[str, Any]) -> str:
     turned = config.model.skeleton.transposed  # type: ignore[attr-defined]
     changes = {name: plain["end"][name].double() - plain["start"][name] for name in weights}
     floor = 1e-2 * max(change.norm() for change in changes.values())
-    errors = {"the loss": max(abs(ours / theirs - 1) for ours, theirs in zip(losses, plain["losses"], strict=True))}
+    errors = {
+        "the loss": max(abs(ours / theirs - 1) for ours, theirs in zip(losses, plain["losses"], strict=True))
+    }
     for name, found in weights.items():
         distance = ((found.mT if name in turned else found) - plain["end"][name]).norm()
         errors[name] = (distance / max(changes[name].norm(), floor)).nan_to_num(1e9).item()
     worst = max(errors, key=errors.__getitem__)
-    return f"agrees {errors[worst]:.0e}" if errors[worst] <= TOLERANCE else f"WRONG {worst} by {errors[worst]:.0e}"
+    return (
+        f"agrees {errors[worst]:.0e}"
+        if errors[worst] <= TOLERANCE
+        else f"WRONG {worst} by {errors[worst]:.0e}"
+    )
 
 
 def on_rank(kind: str, layouts: list[str], scratch: Path) -> None:
@@ -185,29 +214,49 @@ def census_of(kind: str, layouts: list[str]) -> dict[str, str]:
                 break
             except (UserError, RankFailed) as error:
                 stopped = next((layout for layout in pending if not (scratch / layout).exists()), pending[-1])
-                (scratch / stopped).write_text(f"{'refused' if isinstance(error, UserError) else 'CRASHES'} {error}")
+                (scratch / stopped).write_text(
+                    f"{'refused' if isinstance(error, UserError) else 'CRASHES'} {error}"
+                )
         return {name: path.read_text() for name in ("plain", *layouts) if (path := scratch / name).exists()}
 
 
 def summary(outcomes: dict[str, dict[str, str]], layouts: list[str]) -> str:
     trained = [each for each in outcomes.values() if each.get("plain", "").startswith("trains")]
-    lines = [f"transformers {transformers.__version__} trains {len(trained)} of {len(outcomes)} at this size."]
+    lines = [
+        f"transformers {transformers.__version__} trains {len(trained)} of {len(outcomes)} at this size."
+    ]
     for layout in layouts:
         among = [each for each in trained if layout != "tp2" or each["plain"].endswith("plan")]
         counts = Counter(each[layout].split()[0].lower() for each in among)
         share = counts["agrees"] / max(len(among), 1)
-        lines.append(f"{layout}: of {len(among)}, {', '.join(f'{n} {word}' for word, n in counts.items())} ({share:.0%})")
+        lines.append(
+            f"{layout}: of {len(among)}, {', '.join(f'{n} {word}' for word, n in counts.items())} ({share:.0%})"
+        )
     return "\n".join(lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "kinds", nargs="*", metavar="MODEL_TYPE", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    )
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["zero3", "pp2", "tp2"])
-    parser.add_argument("--output", type=Path, help="a JSON file for every outcome, which a later call adds to")
+    parser.add_argument(
+        "--output", type=Path, help="a JSON file for every outcome, which a later call adds to"
+    )
     args = parser.parse_args()
     # Slow to import, so the fork server does it for all ranks. Saving a model imports deepspeed if that is there.
-    for module in ("transformers.modeling_utils", "transformers.modeling_layers", "transformers.masking_utils", "transformers.models.auto.modeling_auto", "transformers.generation.utils", "accelerate", "deepspeed"):
+    for module in (
+        "transformers.modeling_utils",
+        "transformers.modeling_layers",
+        "transformers.masking_utils",
+        "transformers.models.auto.modeling_auto",
+        "transformers.generation.utils",
+        "accelerate",
+        "deepspeed",
+    ):
         launch.preload(module)
     outcomes = json.loads(args.output.read_text()) if args.output and args.output.exists() else {}
     for kind in args.kinds:

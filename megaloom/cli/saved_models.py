@@ -42,6 +42,7 @@ def _add_command(commands: Commands, name: str, run: Callable[..., None]) -> Cal
     add = add_command(commands, name, run).add_argument
     add("model", metavar="RUN_DIR", help="a run, one of its checkpoints, or a Hugging Face name or folder")
     add("--provider", metavar="NAME", help="the run's own provider, as file.py:Class; this runs its code")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with a Hugging Face model")
     return add
 
 
@@ -83,7 +84,8 @@ def _open(args: argparse.Namespace) -> "SavedModel":
     from megaloom.models.families.registry import find_provider
     from megaloom.training.saved_models import open_saved_model
 
-    return open_saved_model(args.model, None if args.provider is None else find_provider(args.provider))
+    kind = None if args.provider is None else find_provider(args.provider)
+    return open_saved_model(args.model, kind, trusts_code=args.trust_remote_code)
 
 
 def _bytes(text: str) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import chain
 
 from megaloom.core.checkpoint.store import CHECKPOINTS, saved_steps
-from megaloom.models.families.registry import BUILT_IN, provider_name
+from megaloom.models.families.registry import NAMED, provider_name
 from megaloom.tools.generate import Sampling, generate
 from megaloom.training.config.schema import Config
-from megaloom.training.saved_models import open_saved_model
+from megaloom.training.saved_models import open_source
 
 _PROMPT = "def"
 
@@ -19,11 +19,11 @@ def demo_sample(config: Config) -> Iterator[str] | None:
         return None
     if config.train.steps not in saved_steps(config.run_dir / CHECKPOINTS):
         return None
-    saved = open_saved_model(str(config.run_dir), type(config.model))
+    saved = open_source(config.model.model_copy(update={"init_from": str(config.run_dir)}))
     if saved.tokenizer() is None:
         return None
     command = ["megaloom", "generate", str(config.run_dir), "--prompt", _PROMPT, "--top-p", "0.9"]
-    if (provider := provider_name(type(config.model))) not in BUILT_IN:
+    if (provider := provider_name(type(config.model))) not in NAMED:
         command += ["--provider", provider]
     sampling = Sampling(temperature=1.0, top_p=0.9, seed=config.seed)
     heading = f"\nA sample (for more: {shlex.join(command)})\n\n"

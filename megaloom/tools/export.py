@@ -13,16 +13,19 @@ from megaloom.core.checkpoint.source import TensorSource, some_of
 from megaloom.core.errors import UserError
 from megaloom.core.files import atomically, writing
 from megaloom.data.tokenizers.load import load_tokenizer
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.building import built_in_base, parameter_shapes, router_biases
 from megaloom.models.huggingface import Family
 from megaloom.models.huggingface.adapter import write_adapter
 from megaloom.models.huggingface.folder import CONFIG, GENERATION_CONFIG
+from megaloom.models.huggingface.names import Counterpart
 from megaloom.models.huggingface.usage import Usage
 from megaloom.models.huggingface.writer import write_json, write_weights
 from megaloom.models.layer_config import at_inference
 from megaloom.models.layers.lora import Merged, adapted_layers, is_adapter
 from megaloom.models.provider import ModelProvider, family_owner
 from megaloom.tools.export_tokenizer import write_tokenizer
+from megaloom.tools.export_transformers import InFiles, adapted_pieces, config_of, copy_other_files
 from megaloom.training.config.config_file import validate
 from megaloom.training.run.usage import end_tokens, usage_of
 from megaloom.training.saved_models import SavedModel, Shapes, is_run
@@ -34,30 +37,36 @@ def export(
     saved: SavedModel, folder: Path, dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
 ) -> str:
     """Write `folder`, whole or not at all, and say what it holds. By default the weights keep their dtype."""
-    provider, shapes = saved.provider, _without_adapters(parameter_shapes(saved.provider))
-    family = _family_that_expresses(provider, shapes)
-    pieces = [piece for name, shape in shapes.items() for piece in family.pieces(name, shape, provider)]
-    for name, shape in router_biases(provider).items():
-        pieces += family.buffer_pieces(name, shape, provider)
-    pieces += family.repeated_pieces(shapes, provider)
+    provider = saved.provider
+    family = None if isinstance(provider, TransformersProvider) else _family_that_expresses(provider)
     with _new_folder(folder) as draft:
         weights = _checked_weights(saved)
         if provider.lora is not None:
             weights = Merged(weights, provider.lora)
-        dtype = dtype or _stored_dtype(weights)
-        size = write_weights(draft, _WithBuffers(weights, saved.router_biases()), pieces, dtype, shard_bytes)
+        dtype, buffers = dtype or _stored_dtype(weights), saved.router_biases()
+        if isinstance(provider, TransformersProvider):
+            _refuse_own_builders(provider, family_owner(type(provider)), "transformers' model can't express")
+            in_files, model = InFiles(provider, weights, buffers, dtype), config_of(provider)
+            size = write_weights(draft, in_files, in_files.pieces, dtype, shard_bytes)
+        else:
+            assert family is not None
+            size = write_weights(
+                draft, _WithBuffers(weights, buffers), _pieces(provider, family), dtype, shard_bytes
+            )
+            model = saved.huggingface_config(family)
 
         tokenizer = None if (spec := saved.tokenizer()) is None else load_tokenizer(spec)
         usage = usage_of(saved)
         named = {} if tokenizer is None else write_tokenizer(draft, tokenizer, saved, usage)
-        model, ends = saved.huggingface_config(family), end_tokens(saved, usage, tokenizer)
-        config, generation = _with_usage(model, usage, named, ends)
+        config, generation = _with_usage(model, usage, named, end_tokens(saved, usage, tokenizer))
         dtype_name = str(dtype).removeprefix("torch.")
         dtypes = {"dtype": dtype_name, "torch_dtype": dtype_name}  # Before version 5, it was the second.
         write_json(draft / CONFIG, config | dtypes)
         write_json(draft / GENERATION_CONFIG, generation)
-    note = "" if tokenizer is not None else f" {saved.name} has no tokenizer, so none was written."
-    note += _unwritten_fields(provider, family)
+        note = "" if tokenizer is not None else f" {saved.name} has no tokenizer, so none was written."
+        if isinstance(provider, TransformersProvider):
+            note += copy_other_files(provider, draft, tokenizer is not None)
+    note += "" if family is None else _unwritten_fields(provider, family)
     return f"Wrote {folder}: {config['architectures'][0]}, {size / 1e6:,.1f} MB in {dtype_name}.{note}"
 
 
@@ -69,11 +78,14 @@ def export_adapter(saved: SavedModel, folder: Path, dtype: torch.dtype | None = 
             f"{saved.name} was not trained with model.lora, so it has no adapters. Drop --adapter."
         )
     shapes = parameter_shapes(provider)
-    family = _family_that_expresses(provider, _without_adapters(shapes))
-    layers = {
-        layer: family.pieces(f"{layer}.weight", shapes[f"{layer}.weight"], provider)
-        for layer in adapted_layers(shapes)
-    }
+    adapted = {layer: shapes[f"{layer}.weight"] for layer in adapted_layers(shapes)}
+    if isinstance(provider, TransformersProvider):
+        layers = {layer: adapted_pieces(provider, layer, shape) for layer, shape in adapted.items()}
+    else:
+        family = _family_that_expresses(provider)
+        layers = {
+            layer: family.pieces(f"{layer}.weight", shape, provider) for layer, shape in adapted.items()
+        }
     base = None if saved.started_from is None or is_run(saved.started_from) else saved.started_from
     with _new_folder(folder) as draft:
         weights = _checked_weights(saved)
@@ -123,24 +135,37 @@ def _checked_weights(saved: SavedModel) -> TensorSource:
     return weights
 
 
-def _family_that_expresses(provider: ModelProvider, shapes: Shapes) -> Family:
-    """The provider's family, if transformers' model would compute just what ours does."""
-    kind, family = type(provider), provider.huggingface
-    if family is None:
-        raise UserError(f"{kind.__name__} names no Hugging Face family. Set its `huggingface` attribute.")
-    refusal = f"Hugging Face's {family.architecture} can't express"
-    owner = family_owner(kind)
-    if homeless := [name for name, shape in shapes.items() if not family.pieces(name, shape, provider)]:
-        raise UserError(f"{refusal} the parameters {some_of(homeless)}.")
-    biases = router_biases(provider).items()
-    if homeless := [name for name, shape in biases if not family.buffer_pieces(name, shape, provider)]:
-        raise UserError(f"{refusal} the router's bias, {some_of(homeless)}, from model.router_bias_rate.")
+def _pieces(provider: ModelProvider, family: Family) -> list[Counterpart]:
+    shapes = _without_adapters(parameter_shapes(provider))
+    pieces = [piece for name, shape in shapes.items() for piece in family.pieces(name, shape, provider)]
+    for name, shape in router_biases(provider).items():
+        pieces += family.buffer_pieces(name, shape, provider)
+    return pieces + family.repeated_pieces(shapes, provider)
+
+
+def _refuse_own_builders(provider: ModelProvider, owner: type[ModelProvider], refusal: str) -> None:
+    kind = type(provider)
     for method in ("build_model", "build_block", "build_attention", "build_mlp"):
         if getattr(kind, method) is not getattr(owner, method):
             raise UserError(
                 f"{refusal} {kind.__name__}.{method}(). If it computes the same, say so in the class: "
                 f"huggingface = {owner.__name__}.huggingface"
             )
+
+
+def _family_that_expresses(provider: ModelProvider) -> Family:
+    """The provider's family, if transformers' model would compute just what ours does."""
+    kind, family = type(provider), provider.huggingface
+    if family is None:
+        raise UserError(f"{kind.__name__} names no Hugging Face family. Set its `huggingface` attribute.")
+    refusal = f"Hugging Face's {family.architecture} can't express"
+    owner, shapes = family_owner(kind), _without_adapters(parameter_shapes(provider))
+    if homeless := [name for name, shape in shapes.items() if not family.pieces(name, shape, provider)]:
+        raise UserError(f"{refusal} the parameters {some_of(homeless)}.")
+    biases = router_biases(provider).items()
+    if homeless := [name for name, shape in biases if not family.buffer_pieces(name, shape, provider)]:
+        raise UserError(f"{refusal} the router's bias, {some_of(homeless)}, from model.router_bias_rate.")
+    _refuse_own_builders(provider, owner, refusal)
     if family.heads_divide_hidden and provider.hidden_size % provider.num_heads:
         raise UserError(
             f"{refusal} model.num_heads={provider.num_heads}, which does not divide "

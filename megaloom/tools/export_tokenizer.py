@@ -75,7 +75,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, saved: SavedModel, usage
     tokenizer_files.write_folder(folder, contents)
 
     family = saved.provider.huggingface
-    if family is not None and family.model_type == "qwen2" and not _cuts_like_qwen(rules):
+    model_type = family.model_type if family else getattr(saved.provider, "config", {}).get("model_type")
+    if model_type == "qwen2" and not _cuts_like_qwen(rules):
         _warn(
             "For a qwen2 model, AutoTokenizer of transformers 5 cuts text by Qwen's rules, and gives other ids than "
             f"this tokenizer. Load it with {GENERIC_CLASS}.from_pretrained(), which gives those of training."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.core.local_model import build_local_model
 from megaloom.core.microbatch import Microbatch
 from megaloom.core.sharding import describe, is_declared, spec_of
+from megaloom.models.auto.stage import TransformersStage
 from megaloom.models.building import build_stage, whole_model_plan
 from megaloom.models.families.registry import BUILT_IN
 from megaloom.models.token_batch import TokenBatch
@@ -29,7 +31,7 @@ class Predictor:
             )
         plan = whole_model_plan(self.provider, device, dtype)
         stage = build_stage(self.provider, plan)
-        if not isinstance(stage, Transformer) or type(stage).forward is not Transformer.forward:
+        if type(stage).forward not in (Transformer.forward, TransformersStage.forward):
             raise UserError(
                 f"{type(stage).__name__} has a forward() of its own, so there is no telling how to get logits "
                 "from it. To generate, subclass Transformer and override embed() or run_layers()."
@@ -37,7 +39,7 @@ class Predictor:
         for parameter in filter(is_declared, stage.parameters()):
             describe(parameter, replace(spec_of(parameter), init=0.0))  # Random values take long to draw.
         saved.load_into(build_local_model(lambda _: stage, [0], plan.state, dtype=dtype), None, plan.state)
-        self._model = stage.eval()
+        self._model: Any = stage.eval()
 
         self.max_length = self.provider.max_positions if self.provider.positions == "learned" else None
         self.uses_cache = type(self.provider) in BUILT_IN.values() or self._cache_is_faithful()
@@ -67,6 +69,8 @@ class Predictor:
         microbatch = Microbatch(provider.data_step(iter([sample]), self._device), (0,), scales)
         batch = TokenBatch.of(microbatch, provider, model.stage)
         batch.cache = cache
+        if isinstance(model, TransformersStage):
+            return model.head(model.run((), batch)[row : row + 1])[0].cpu().double()
         hidden = model.run_layers(model.embed(batch), batch)
         return model.head(model.final_norm(hidden[row : row + 1]))[0].cpu().double()
 

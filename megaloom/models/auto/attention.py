@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megaloom.core.context_parallel import ContextParallel
+from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.core.kernels.scoring import Scoring
 from megaloom.models.auto.blueprint import library
 
@@ -33,6 +34,7 @@ class Pattern:
     document_starts: Tensor | None
     stream: int | None = None
     recompute: bool = False
+    cache: KVCache | None = None
     is_trial: bool = False
     """Whether to make sure that the mask which was asked for says no more."""
     window: int | None = None
@@ -83,9 +85,15 @@ def _attend(
     )
     if not isinstance(pattern, Pattern) or has_more or key.shape[2] != query.shape[2]:
         raise Unsupported
+    query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+    scoring = Scoring(True, pattern.window, scaling, dropout, softcap)
+    if pattern.cache is not None:
+        return pattern.cache.attend(query, key, value, scoring, s_aux).contiguous(), None
     output = pattern.cp.attention(
-        *(heads.transpose(1, 2) for heads in (query, key, value)),
-        Scoring(True, pattern.window, scaling, dropout, softcap),
+        query,
+        key,
+        value,
+        scoring,
         document_starts=pattern.document_starts,
         bias=None,
         stream=pattern.stream if dropout else None,

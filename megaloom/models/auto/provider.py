@@ -15,7 +15,7 @@ from megaloom.models.auto import limits
 from megaloom.models.auto.blueprint import Blueprint, as_json
 from megaloom.models.auto.experts import sizes_of
 from megaloom.models.auto.images import Processor
-from megaloom.models.auto.shrinking import Splits, shrunk
+from megaloom.models.auto.shrinking import Splits, shrunk, with_top_k
 from megaloom.models.auto.skeleton import Skeleton, skeleton_of
 from megaloom.models.auto.stage import TransformersStage
 from megaloom.models.auto.survey import survey_of
@@ -103,6 +103,9 @@ class TransformersProvider(ModelProvider):
         limits.check_packing(self.blueprint, data)
         if self.init_from is None:
             limits.check_start(self.blueprint)
+
+    def all_experts(self) -> dict[str, Any]:
+        return {"config": with_top_k(self.config, self.num_experts)}
 
     def _load_tallies(self) -> list[str]:
         return list(self.skeleton.experts)

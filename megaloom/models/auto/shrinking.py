@@ -67,6 +67,12 @@ def renamed_ids(small: Blueprint) -> dict[int, int]:
     return {old[key]: new[key] for key in old if key in new}
 
 
+def with_top_k(keys: Mapping[str, Any], count: int) -> dict[str, Any]:
+    nested = {name: with_top_k(value, count) for name, value in keys.items() if isinstance(value, dict)}
+    own = {name: count for name, value in keys.items() if _TOP_K.fullmatch(name) and type(value) is int}
+    return {**keys, **nested, **own} | ({"topk_group": keys["n_group"]} if "n_group" in keys else {})
+
+
 class _Section:
     """A config or one within it, such as that of a vision tower."""
 

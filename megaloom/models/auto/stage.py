@@ -90,7 +90,9 @@ class TransformersStage(Stage):
         if not (stage.layers or stage.is_first or stage.is_last):
             return inputs[0]
         stream = tp.rank if tp.size > 1 else None
-        pattern = Pattern(stage.cp, microbatch.document_starts, stream, microbatch.recomputes_attention)
+        pattern = Pattern(
+            stage.cp, microbatch.document_starts, stream, microbatch.recomputes_attention, microbatch.cache
+        )
         # A copy, since a model may write to its residual stream.
         token = _pass.set(_Pass(microbatch, inputs[0].clone() if inputs else None))
         try:

@@ -74,16 +74,16 @@ class ModuleWeights:
                 )
 
 
-def as_in_files(anatomy: Anatomy, weights: TensorSource, buffers: Mapping[str, Tensor]) -> dict[str, Any]:
+def as_in_files(
+    anatomy: Anatomy, weights: TensorSource, buffers: Mapping[str, Tensor], dtype: torch.dtype
+) -> dict[str, Any]:
     """`Deferred` tensors, named and laid out as in the files that the model's makers publish."""
     tensors = {name: Deferred(each.shape, each.dtype, each.__getitem__) for name, each in buffers.items()}
     for name, shape in weights.shapes.items():
-        tensor: Any = Deferred(shape, torch.float32, lambda box, name=name: weights.read(name, box))  # type: ignore[misc]
+        tensor: Any = Deferred(shape, dtype, lambda box, name=name: weights.read(name, box))  # type: ignore[misc]
         tensors[name] = tensor.mT if name in anatomy.transposed else tensor
     with explained("transformers can't convert the weights"):
-        return library("core_model_loading").revert_weight_conversion(
-            anatomy.model, tensors
-        )
+        return library("core_model_loading").revert_weight_conversion(anatomy.model, tensors)
 
 
 def _deferred(where: str, key: str, tensor: StoredTensor) -> Deferred:

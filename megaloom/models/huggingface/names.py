@@ -36,6 +36,8 @@ class Counterpart:
     """If given, where each index of the box along `order_dim` lies in their tensor."""
     order_dim: int = 0
     is_buffer: bool = False
+    own_dtype: torch.dtype | None = None
+    """If given, it is written in this and no other."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -61,7 +61,8 @@ def write_shard(path: Path, source: TensorSource, pieces: Sequence[Counterpart],
 
 
 def _cast(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    cast = values.to(dtype)
+    if (cast := values.to(dtype)) is values:
+        return cast
     # The extremes come first, since finding them takes no memory.
     if not all(extreme.isfinite() for extreme in cast.aminmax()) and (cast.isinf() & values.isfinite()).any():
         raise UserError(f"{name} has values that are too large for {dtype}. Choose a wider --dtype.")
@@ -74,4 +75,4 @@ def _size(piece: Counterpart, dtype: torch.dtype) -> int:
 
 def _dtype_of(piece: Counterpart, dtype: torch.dtype) -> torch.dtype:
     """A router's bias decides between close scores, so it keeps fp32, as in the published files."""
-    return wide(dtype) if piece.is_buffer else dtype
+    return piece.own_dtype or (wide(dtype) if piece.is_buffer else dtype)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from megaloom.core.pipeline.schedules import FIXED_CHUNKS
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.training.config.schema import Config
 
 Choice = dict[str, Any]
@@ -56,6 +57,7 @@ class Candidates:
     def _tensor(self, tp: int, cp: int) -> list[Choice]:
         can_split = tp > 1 and self._config.data.seq_length % (cp * tp) == 0
         # Sequence parallelism costs one more all-gather. With a cp above 1, the memory it saves matters more.
+        can_split &= not isinstance(self._config.model, TransformersProvider)
         splits = self._options("sequence_parallel", [True, False] if can_split and cp == 1 else [can_split])
         return [{"tp": tp, "sequence_parallel": split} for split in splits]
 

@@ -54,7 +54,7 @@ def _sample(config: Config, largest: int, ranks: int) -> Config:
     factor = math.ceil(model.hidden_size / largest)
     kv_heads = max(model.num_kv_heads // factor, 1)
     size = min(config.train.micro_batch, largest // length)
-    fields = model.model_dump(include=_BLOCK_FIELDS | _DROPOUTS) | {
+    fields = {name: getattr(model, name) for name in _BLOCK_FIELDS | _DROPOUTS} | {
         "num_layers": _LAYERS,
         "hidden_size": model.hidden_size // factor,
         "ffn_size": min(model.ffn_size, 4 * largest),

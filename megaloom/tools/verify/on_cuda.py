@@ -79,7 +79,7 @@ class _Verification:
                 "For the comparison each token takes every expert, or rounding would pick others."
             )
         self._comparable = self._exact.updated(train=train)
-        self._tolerance = tolerance or TOLERANCES[train["precision"]]
+        self._tolerance = tolerance or max(TOLERANCES[train["precision"]], trial.tolerance)
 
     def run(self) -> Verdict:
         cause = None

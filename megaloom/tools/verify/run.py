@@ -11,7 +11,7 @@ from megaloom.core.errors import RankFailed, UserError
 from megaloom.tools.verify import causes, compare, layouts
 from megaloom.tools.verify.compare import Comparison, Kind, Recorded, computed, first_mismatch
 from megaloom.tools.verify.launchers import LaunchedRanks, run_here, scratch_folder
-from megaloom.tools.verify.on_cuda import TOLERANCES, verify_on_cuda
+from megaloom.tools.verify.on_cuda import verify_on_cuda
 from megaloom.tools.verify.record import Job, job_of
 from megaloom.tools.verify.shrink import STEPS, Trial, make_trial
 from megaloom.tools.verify.verdict import Check, Verdict, row_of
@@ -46,7 +46,7 @@ def verify(
         if device == "cuda":
             return verify_on_cuda(config, ranks, scratch, launched, tolerance)
         trial = make_trial(config, ranks, scratch, on_cpu=launched is None or device == "cpu")
-        return _Verification(trial, scratch, launched, tolerance or TOLERANCES["fp64"]).run(vary_microbatch)
+        return _Verification(trial, scratch, launched, tolerance or trial.tolerance).run(vary_microbatch)
 
     if not LaunchedRanks.exist():
         with scratch_folder() as scratch:

@@ -13,8 +13,10 @@ from megaloom.core.rank_grid import Layout
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.corpus.writer import write_corpus
 from megaloom.data.objectives import check_objective
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.provider import SOURCES, ModelProvider
 from megaloom.tools.verify.layouts import fewest_ranks, fit_layout
+from megaloom.training import agreement
 from megaloom.training.config.checks import check_run, with_model_sizes
 from megaloom.training.config.schema import Config
 
@@ -40,6 +42,7 @@ class Trial:
     config: Config
     ranks: int
     changes: tuple[str, ...]
+    tolerance: float = 1e-10
 
 
 def make_trial(config: Config, ranks: int | None, scratch: Path, on_cpu: bool) -> Trial:
@@ -49,6 +52,8 @@ def make_trial(config: Config, ranks: int | None, scratch: Path, on_cpu: bool) -
     _check_as_given(config)
     parallel, ranks = fit_layout(config.parallel, ranks)
     shrunk = _smaller_run(config, parallel, ranks)
+    if isinstance(config.model, TransformersProvider):
+        return _trial_of_transformers(config, shrunk, ranks, scratch, on_cpu)
     turned_off = dict(_LAYOUT_DEPENDENT)
 
     proposal = shrunk["model"] | turned_off["model"]
@@ -87,6 +92,23 @@ def make_trial(config: Config, ranks: int | None, scratch: Path, on_cpu: bool) -
     return Trial(small, ranks, tuple(note for note in notes if note))
 
 
+def _trial_of_transformers(config: Config, shrunk: Changes, ranks: int, scratch: Path, on_cpu: bool) -> Trial:
+    """Its models compute parts in fp32 whatever their dtype, so fp64 would show no more."""
+    assert isinstance(config.model, TransformersProvider)
+    changes = {name: shrunk[name] for name in ("parallel", "data", "train")}
+    changes["parallel"] |= _LAYOUT_DEPENDENT["parallel"]
+    small = config.updated(**changes)
+    small = small.updated(model=config.model.shrunken(small.parallel, config.data.seq_length))
+    small = _for_comparing(small.updated(data=_made_up_data(small, scratch)), scratch, on_cpu)
+    small = with_model_sizes(small.updated(train={"precision": "fp32"}))
+    check_run(small, ranks)
+    notes = (
+        _listed("Shrunk", config, changes),
+        "The model is narrow and has no dropout, and the tokens are made up.",
+    )
+    return Trial(small, ranks, tuple(filter(None, notes)), agreement.TOLERANCE)
+
+
 def _check_as_given(config: Config) -> None:
     """What training would refuse on any cluster must not pass just because it was shrunk away."""
     ranks = fewest_ranks(config.parallel) * (config.parallel.shard_size or 1)
@@ -113,7 +135,7 @@ def _smaller_run(config: Config, parallel: dict[str, Any], ranks: int) -> Change
     # A size that became 2 may not divide what the old size did.
     axes = parallel.keys() - {"shard_size"}
     misfits = any(getattr(config.parallel, axis) % parallel[axis] for axis in axes)
-    if _rough_size(model) > _MAX_PARAMETERS or misfits:
+    if not isinstance(model, TransformersProvider) and (_rough_size(model) > _MAX_PARAMETERS or misfits):
         vpp = changes["parallel"]["vpp"] = min(layout.vpp, 2)
         small = changes["model"] = _smaller_model(config, layout.tp, layout.cp, layout.pp * vpp)
         if model.num_experts:

@@ -3,7 +3,8 @@
 import atexit
 import functools
 import operator
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -32,6 +33,7 @@ from megaloom.core.sharding import ShardSpec, describe, is_declared
 from megaloom.core.state import ParallelState
 from megaloom.core.structures import map_tensors
 from megaloom.training.own_loop.as_plain import Parts, pickle_as_plain
+from megaloom.training.own_loop.from_files import FromFiles, set_data
 from megaloom.training.own_loop.prepared import PreparedModel, check_parameters
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer | None)
@@ -51,14 +53,19 @@ def prepare_model(
     shard_size: int | None = None,
     overlap: bool = True,
     reduce_in_bf16: bool = False,
+    weights: str | os.PathLike[str] | None = None,
 ) -> tuple[PreparedModel, OptimizerT]:
     """Train `module` on all ranks of the job, starting from rank 0's weights and buffers.
 
     Returns the same module, on its device and with the methods of `PreparedModel`, and the same optimizer.
     With no optimizer, the module is frozen for evaluation. All ranks must call this.
+
+    With `weights`, a safetensors file or a Hugging Face name or folder, the module may be on the meta device. Each
+    rank then reads one tensor at a time.
     """
-    _check_module(module, optimizer, strategy, precision)
+    _check_module(module, optimizer, strategy, precision, has_files=weights is not None)
     state = _join()
+    files = None if weights is None else FromFiles(module, weights, speaks=state.world.rank == 0)
     options = Options(strategy, bucket_size, overlap, reduce_in_bf16, shard_size, own_loop=True)
     check_options(options, state.dp.size)
     patterns = [leaf_modules] if isinstance(leaf_modules, (str, type)) else leaf_modules
@@ -71,7 +78,7 @@ def prepare_model(
 
     dtypes = {parameter: parameter.dtype for parameter in module.parameters()}
     own_marks = {parameter: set(vars(parameter)) for parameter in dtypes}
-    model = _place(module, state, precision, keep_frozen=strategy != "zero3")
+    model = _place(module, state, precision, strategy != "zero3", files)
     buckets = distribute(model, state, options)
     distributed = None
     if optimizer is not None:
@@ -100,7 +107,11 @@ def prepare_model(
 
 
 def _check_module(
-    module: nn.Module, optimizer: torch.optim.Optimizer | None, strategy: str, precision: str | None
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    strategy: str,
+    precision: str | None,
+    has_files: bool,
 ) -> None:
     if not isinstance(module, nn.Module):
         raise UserError(f"prepare_model takes a torch.nn.Module, not a {type(module).__name__}.")
@@ -115,8 +126,10 @@ def _check_module(
         if not name.startswith("_") and hasattr(module, name):
             raise UserError(f"The model has its own {name}, which prepare_model would hide. Rename it.")
     for name, parameter in module.named_parameters():
-        if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
-            raise UserError(f"{name} has no values yet. Load or initialise the module before preparing it.")
+        if isinstance(parameter, nn.UninitializedParameter) or (parameter.is_meta and not has_files):
+            raise UserError(
+                f"{name} has no values yet. Load or initialise the module first, or pass weights=."
+            )
         if type(parameter) is not nn.Parameter and type(parameter.data) is not Tensor:
             raise UserError(f"{name} is a {type(parameter).__name__}, which can't be put in a bucket.")
         if is_declared(parameter):
@@ -160,7 +173,7 @@ def _check_ranks_agree(module: nn.Module, state: ParallelState) -> None:
 
 
 def _place(
-    module: nn.Module, state: ParallelState, precision: str | None, keep_frozen: bool
+    module: nn.Module, state: ParallelState, precision: str | None, keep_frozen: bool, files: FromFiles | None
 ) -> LocalModel[nn.Module]:
     """Values reach the device one at a time, as their buckets ask, so it need never hold them all."""
 
@@ -174,18 +187,27 @@ def _place(
     # Batch norm needs its weights in the dtype of its statistics.
     norms = [child for child in module.modules() if getattr(child, "track_running_stats", False)]
     stay_wide = {parameter for norm in norms for parameter in norm.parameters()}
-    parameters, values, specs = dict(module.named_parameters()), {}, {}
+    parameters, specs = dict(module.named_parameters()), {}
+    values: dict[Tensor, Callable[[], Tensor]] = {}
+
+    def from_files(name: str, dtype: torch.dtype) -> Tensor:
+        assert files is not None
+        return files.read(name).to(state.device, dtype).contiguous()
+
     for name, parameter in parameters.items():
         narrows = precision == "bf16" and parameter.is_floating_point() and parameter not in stay_wide
         dtype = torch.bfloat16 if narrows else parameter.dtype
         specs[name] = replace(ShardSpec.replicated(tuple(parameter.shape)), name=name)
         describe(parameter, specs[name]).grad = None
-        if keep_frozen and not parameter.requires_grad:
-            parameter.data = from_first_rank(parameter).to(dtype)
+        if files is None:
+            values[parameter] = functools.partial(from_first_rank, parameter.data)
         else:
-            values[parameter] = parameter.data
-            parameter.data = torch.zeros((), dtype=dtype, device=state.device).expand(parameter.shape)
-    return LocalModel({0: module}, parameters, specs, lambda asked: from_first_rank(values.pop(asked)))
+            values[parameter] = functools.partial(from_files, name, parameter.dtype)
+        if keep_frozen and not parameter.requires_grad:
+            set_data(parameter, values.pop(parameter)().to(dtype))
+        else:
+            set_data(parameter, torch.zeros((), dtype=dtype, device=state.device).expand(parameter.shape))
+    return LocalModel({0: module}, parameters, specs, lambda asked: values.pop(asked)())
 
 
 class _GatheringForward:

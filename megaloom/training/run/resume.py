@@ -20,7 +20,7 @@ from megaloom.core.errors import UserError, either
 from megaloom.core.files import DamagedCheckpoint, writing
 from megaloom.core.paths import is_there
 from megaloom.models.building import built_in_base
-from megaloom.models.families.registry import BUILT_IN, provider_name
+from megaloom.models.families.registry import NAMED, provider_name
 from megaloom.training.callbacks import Row
 from megaloom.training.config.schema import Config, refuse_newer
 from megaloom.training.console import warn
@@ -217,7 +217,7 @@ def _check_fits(checkpoint: Checkpoint, config: Config) -> None:
         )
     refuse_newer(checkpoint.config, f"The config in {checkpoint.path}")
     model = checkpoint.config.get("model", {})
-    kind = BUILT_IN.get(model.get("provider"))
+    kind = NAMED.get(model.get("provider"))
     if kind is not None and (unknown := sorted(model.keys() - {"provider", *kind.model_fields})):
         raise UserError(
             f"{checkpoint.path} sets model.{unknown[0]}, which this release lacks. Upgrade megaloom."
@@ -228,6 +228,9 @@ def _check_fits(checkpoint: Checkpoint, config: Config) -> None:
     shape = {f"model.{name}" for name in fixed if name not in ROTARY_CONTEXT}
     for key, (old, new) in _changes(checkpoint, config).items():
         if key in shape:
+            while key.startswith("model.config") and isinstance(old, dict) and isinstance(new, dict):
+                name = next(name for name in old | new if old.get(name, ...) != new.get(name, ...))
+                key, old, new = f"{key}.{name}", old.get(name), new.get(name)
             own = checkpoint.tokenizer_folder if key == "model.vocab_size" else None
             hint = "" if own is None else f" If the tokenizer has changed, the run's own is in {own}."
             raise UserError(

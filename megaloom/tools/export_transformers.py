@@ -1,0 +1,75 @@
+"""The files of an export, for a model that transformers builds."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaloom.core.checkpoint import boxes
+from megaloom.core.checkpoint.source import TensorSource
+from megaloom.core.errors import UserError
+from megaloom.models.auto.provider import TransformersProvider
+from megaloom.models.auto.weights import as_in_files
+from megaloom.models.huggingface.folder import Folder
+from megaloom.models.huggingface.names import Counterpart
+
+_OF_A_TOKENIZER = re.compile(
+    r"tokenizer(_config)?\.json|vocab\.\w+|merges\.txt|(special_tokens_map|added_tokens)\.json|.*\.model"
+)
+
+
+class InFiles:
+    """A `TensorSource` by the files' names."""
+
+    def __init__(
+        self,
+        provider: TransformersProvider,
+        weights: TensorSource,
+        buffers: Mapping[str, Tensor],
+        dtype: torch.dtype,
+    ) -> None:
+        self._tensors = as_in_files(provider.skeleton, weights, buffers, dtype)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    @property
+    def pieces(self) -> list[Counterpart]:
+        return [
+            Counterpart(name, name, boxes.whole(tensor.shape), own_dtype=tensor.dtype)
+            for name, tensor in self._tensors.items()
+        ]
+
+    def read(self, name: str, box: boxes.Box) -> Tensor:
+        return self._tensors[name].read(box)
+
+
+def config_of(provider: TransformersProvider) -> dict[str, Any]:
+    """Without the dtypes of its sections, which would overrule that of the weights."""
+
+    def plain(keys: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in keys.items() if name not in ("dtype", "torch_dtype")}
+        return {name: plain(value) if isinstance(value, dict) else value for name, value in kept.items()}
+
+    return plain(provider.config) | {"architectures": [type(provider.skeleton.model).__name__]}
+
+
+def adapted_pieces(provider: TransformersProvider, layer: str, shape: tuple[int, ...]) -> list[Counterpart]:
+    name = f"{layer}.weight"
+    return [Counterpart(name, name, boxes.whole(shape), is_transposed=name in provider.skeleton.transposed)]
+
+
+def copy_other_files(provider: TransformersProvider, folder: Path, has_tokenizer: bool) -> str:
+    """The source's processor, code and licence. Returns a warning if they are out of reach."""
+    if provider.files_from is None:
+        return ""
+    try:
+        paths = Folder(provider.files_from).other_files()
+    except UserError as error:
+        return f"\nwarning: The export lacks the source's other files, such as a processor's. {error}"
+    for path in paths:
+        if not (folder / path.name).exists() and not (has_tokenizer and _OF_A_TOKENIZER.fullmatch(path.name)):
+            shutil.copyfile(path, folder / path.name)
+    return ""
