@@ -37,6 +37,12 @@ def add_commands(commands: Commands) -> None:
         help="leave out the begin token that the tokenizer puts before a text",
     )
     add("--workers", type=count, metavar="N", help="processes that tokenise (default: one for each core)")
+    add(
+        "--part",
+        type=_part,
+        metavar="K/N",
+        help="for job K of an array of N, from 0: tokenise its share of the files into PREFIX.partKofN",
+    )
     add = parser.add_mutually_exclusive_group().add_argument
     add(
         "--eod-token", metavar="TOKEN", help="the token or id that ends a document (default: the tokenizer's)"
@@ -67,7 +73,12 @@ def add_commands(commands: Commands) -> None:
 
 def _add_input_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="JSONL, JSON, text or Parquet: files, folders or globs")
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="JSONL, JSON, text or Parquet: files, folders, globs or URLs",
+    )
     add("--key", action="append", help="the JSON key or Parquet column with the text (default: text)")
     add("--format", choices=["auto", "json", "text", "parquet"], default="auto", help="(default: auto)")
     units = ["file", "paragraph", "line"]
@@ -80,17 +91,25 @@ def _add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _preprocess(args: argparse.Namespace) -> None:
     """Tokenise text into a .bin/.idx corpus."""
+    from megaloom.data.corpus.parts import part_prefix
     from megaloom.data.corpus.reader import Corpus
     from megaloom.data.ingest import reports
     from megaloom.data.ingest.preprocess import preprocess
+    from megaloom.data.ingest.resumable import Resumable
     from megaloom.data.text_encoding import printable
     from megaloom.data.tokenizers.load import load_tokenizer
 
-    documents = _documents(args)
+    documents = _documents(args, args.part)
+    if args.part is not None:
+        args.output = part_prefix(args.output, *args.part)
     tokenizer = load_tokenizer(args.tokenizer)
     eod = None if args.no_eod else _eod(args, tokenizer)
     begin = () if args.no_bos else tokenizer.begin
     options = {"split_sentences": args.split_sentences, "workers": args.workers}
+    if documents.can_be_read_again:
+        options["resumable"] = Resumable(
+            documents, (tokenizer._saved_files(), eod, begin, args.split_sentences)
+        )
     with tidy_on_termination(), closing(reports.with_progress(documents)) as texts:
         preprocess(texts, tokenizer, args.output, eod=eod, begin=begin, **options)
     corpus = Corpus(args.output)
@@ -133,10 +152,12 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _merge(args: argparse.Namespace) -> None:
     """Join corpora made with the same tokenizer."""
+    from megaloom.data.corpus.parts import check_parts
     from megaloom.data.corpus.reader import Corpus
     from megaloom.data.corpus.writer import merge_corpora
     from megaloom.data.ingest.reports import describe_size
 
+    check_parts(args.corpora)
     with tidy_on_termination():
         merge_corpora(args.corpora, args.output)
     print(f"Wrote {describe_size(Corpus(args.output))}.")
@@ -150,15 +171,16 @@ def _show(args: argparse.Namespace) -> None:
         print_as_it_comes([text])
 
 
-def _documents(args: argparse.Namespace) -> "Documents":
-    from megaloom.data.ingest.documents import Documents
+def _documents(args: argparse.Namespace, part: tuple[int, int] | None = None) -> "Documents":
+    from megaloom.data.ingest.documents import Documents, Part
     from megaloom.data.ingest.formats import ReadOptions
 
     key, *other_keys = args.key or ["text"]
     if other_keys:
         raise UserError("A corpus holds the text of one --key. Run the command once for each key.")
     limit = round(args.max_document_mb * 10**6)
-    return Documents(args.inputs, ReadOptions(key, args.format, args.text_unit, limit, args.skip_bad))
+    options = ReadOptions(key, args.format, args.text_unit, limit, args.skip_bad)
+    return Documents(args.inputs, options, None if part is None else Part(*part))
 
 
 def _eod(args: argparse.Namespace, tokenizer: "Tokenizer") -> int:
@@ -173,6 +195,13 @@ def _eod(args: argparse.Namespace, tokenizer: "Tokenizer") -> int:
             f"--eod-token {name} is no token of {args.tokenizer}, nor an id below {tokenizer.vocab_size}."
         )
     return eod
+
+
+def _part(text: str) -> tuple[int, int]:
+    number, _, jobs = text.partition("/")
+    if not (number.isdecimal() and jobs.isdecimal() and int(number) < int(jobs)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not K/N with K from 0 to N - 1, such as 0/16")
+    return int(number), int(jobs)
 
 
 def _size(text: str) -> float:

@@ -1,9 +1,21 @@
 """The base class of every part of the run config."""
 
+import re
 import typing
-from typing import Any
+from decimal import Decimal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, PositiveInt, model_validator
+
+
+def _read_exponent(value: Any) -> Any:
+    is_short = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
+    return Decimal(value) if is_short else value
+
+
+Count = Annotated[PositiveInt, BeforeValidator(_read_exponent)]
+"""May be written as 3e11."""
+CountOrZero = Annotated[NonNegativeInt, BeforeValidator(_read_exponent)]
 
 
 class Section(BaseModel):

@@ -2,21 +2,44 @@
 
 import math
 import os
+from itertools import pairwise
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from megaloom.core.paths import local_path
-from megaloom.core.section import Section
+from megaloom.core.section import Count, Section
+from megaloom.core.urls import is_url, refuse_secrets
 
 _NOT_WITH_CONVERSATIONS = {
     "paths": "a run reads either corpora or conversations",
-    "weights": "an epoch reads every conversation once",
+    "texts": "a run reads either documents or conversations",
     "order": "they are shuffled afresh for each epoch",
     "reset_position_ids": "each counts its positions from 0",
     "reset_attention_mask": "none may attend to another",
     "eod_mask_loss": "the loss is on the assistant's tokens",
 }
+
+NO_SOURCES: dict[str, Any] = {
+    **{key: [] for key in ("paths", "texts", "conversations", "valid_paths", "test_paths", "phases")},
+    **dict.fromkeys(("weights", "chat_template", "fit_to_template", "cache_dir", "text_key", "skip_bad")),
+}
+"""What a tool sets before it puts data of its own in the place of a run's."""
+
+
+class DataPhase(Section):
+    until_step: Count | None = None
+    """The last step that has these weights. The last phase may go without an end."""
+    until_tokens: Count | None = None
+    """Or it ends with the step in which the run reaches this many tokens."""
+    weights: list[float]
+    """As data.weights."""
+
+    @model_validator(mode="after")
+    def _check_end(self) -> Self:
+        if self.until_step and self.until_tokens:
+            raise ValueError("A phase of data.phases has both until_step and until_tokens. Keep one.")
+        return self
 
 
 class DataConfig(Section):
@@ -24,6 +47,12 @@ class DataConfig(Section):
 
     paths: list[str] = Field(default=[])
     """Tokenised corpora: each a .bin/.idx prefix, or the name of either file. `<mock>` is made up."""
+    texts: list[str] = Field(default=[])
+    """JSON lines or Parquet, tokenised while training. Each entry is a source: a file, folder, glob or URL."""
+    text_key: str | None = None
+    """For raw text: the JSON key or Parquet column that holds it. Default: text."""
+    skip_bad: bool | None = None
+    """For raw text: leave out a bad record with a warning. By default it stops the run."""
     conversations: list[str] = Field(default=[])
     """For fine-tuning, in the place of paths: JSONL or Parquet files of conversations, or folders or globs of them."""
     chat_template: str | None = None
@@ -33,17 +62,21 @@ class DataConfig(Section):
     cache_dir: str | None = None
     """For conversations: a folder that keeps their tokens for other ranks and later starts."""
     weights: list[float] | None = None
-    """Each path's share of the training samples. By default, in proportion to its size."""
+    """Each source's share of the samples: paths and then texts, or conversations. By default, by size."""
+    phases: list[DataPhase] = Field(default=[])
+    """Other weights for the run's first stretches, in order. After the last of them, data.weights holds."""
+    workers: NonNegativeInt = 0
+    """Processes on each rank that prepare samples. With 0, a thread does. The samples are the same."""
     tokenizer: str | None = None
     """A Hugging Face name or folder, a tokenizer file, or "bytes". Not needed if model.vocab_size is set."""
     seq_length: int = 1024
     """Tokens in a sample."""
     split: str = "98,1,1"
-    """Shares of each path's documents, or of the conversations, for training, validation and test."""
+    """Shares of each source's documents or conversations for training, validation and test."""
     valid_paths: list[str] = Field(default=[])
-    """Corpora or conversations for validation alone. With these or test_paths, split defaults to 100,0,0."""
+    """Corpora, texts or conversations for validation alone. With these or test_paths, split defaults to 100,0,0."""
     test_paths: list[str] = Field(default=[])
-    """Corpora or conversations for the test alone."""
+    """Corpora, texts or conversations for the test alone."""
     order: Literal["stream", "megatron"] = "stream"
     """stream can be lengthened or reweighted at a resume; megatron draws the samples that Megatron draws."""
     order_samples: PositiveInt | None = None
@@ -68,17 +101,27 @@ class DataConfig(Section):
             fields = {"reset_position_ids": True, "reset_attention_mask": True, **fields}
         return fields
 
-    @field_validator("paths", "conversations", "valid_paths", "test_paths", "weights", mode="before")
+    @field_validator("paths", "texts", "conversations", "valid_paths", "test_paths", "weights", mode="before")
     @classmethod
     def _accept_a_lone_item(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | os.PathLike | int | float) else value
 
-    @field_validator("paths", "conversations", "valid_paths", "test_paths", mode="before")
+    @field_validator("paths", "texts", "conversations", "valid_paths", "test_paths", mode="before")
     @classmethod
     def _accept_path_objects(cls, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [_spelled_out(item) for item in value]
         return [] if value is None else _spelled_out(value)
+
+    @field_validator("paths", "texts", "conversations", "valid_paths", "test_paths")
+    @classmethod
+    def _check_urls(cls, entries: list[str], info: ValidationInfo) -> list[str]:
+        return [refuse_secrets(entry, f"data.{info.field_name}") for entry in entries]
+
+    @field_validator("phases", mode="before")
+    @classmethod
+    def _accept_a_lone_phase(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else [] if value is None else value
 
     @field_validator("tokenizer", "chat_template", "cache_dir", mode="before")
     @classmethod
@@ -123,19 +166,54 @@ class DataConfig(Section):
                 raise ValueError(
                     f"data.{name}={shown} does not go with data.conversations: {reason}. Leave it out."
                 )
+        if url := next(filter(is_url, (*self.conversations, *self.valid_paths, *self.test_paths)), None):
+            raise ValueError(
+                f"{url} is a URL, and conversations are read from files only. Download it first."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_keys_of_texts(self) -> Self:
+        has_held_out_files = bool(self.valid_paths or self.test_paths) and not self.conversations
+        for name in ("text_key", "skip_bad"):
+            if getattr(self, name) is not None and not (self.texts or has_held_out_files):
+                raise ValueError(f"data.{name} is only for data.texts. Leave it out.")
+        for name in ("texts", "phases"):
+            if getattr(self, name) and self.order == "megatron":
+                raise ValueError(f"Megatron's order has no data.{name}. Use data.order=stream.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> Self:
+        ends = [phase.until_step or phase.until_tokens or math.inf for phase in self.phases]
+        if any(phase.until_step for phase in self.phases) and any(
+            phase.until_tokens for phase in self.phases
+        ):
+            raise ValueError("data.phases has both until_step and until_tokens. Use one of them throughout.")
+        if any(earlier >= later for earlier, later in pairwise(ends)):
+            raise ValueError(
+                "Each phase of data.phases must end later than the one before it. Give all but the last an "
+                "until_step or until_tokens, in rising order."
+            )
+        if math.inf in ends and self.weights is not None:
+            raise ValueError(
+                "data.weights would never hold, since the last phase of data.phases has no end. Remove one of them."
+            )
         return self
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
-        if self.weights is None:
-            return self
-        if len(self.weights) != len(self.paths):
-            raise ValueError(
-                f"data.weights has {len(self.weights)} and data.paths has {len(self.paths)} entries. "
-                "Give one weight for each path."
-            )
-        if min(self.weights, default=0) < 0 or not any(self.weights):
-            raise ValueError(f"data.weights={self.weights} must be 0 or more, with at least one above 0.")
+        keys = [key for key in ("paths", "texts", "conversations") if getattr(self, key)] or ["paths"]
+        count = sum(len(getattr(self, key)) for key in keys)
+        of_phases = {f"data.phases[{i}].weights": phase.weights for i, phase in enumerate(self.phases)}
+        for name, weights in ({"data.weights": self.weights} | of_phases).items():
+            if weights is not None and len(weights) != count:
+                sources = " with ".join(f"data.{key}" for key in keys)
+                raise ValueError(
+                    f"{name} has {len(weights)} and {sources} has {count} entries. Give one weight for each."
+                )
+            if weights is not None and (min(weights, default=0) < 0 or not any(weights)):
+                raise ValueError(f"{name}={weights} must be 0 or more, with at least one above 0.")
         return self
 
     @model_validator(mode="after")

@@ -1,21 +1,23 @@
 """The data sets of a run, and how the `data` section becomes them."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any
 
 from megaloom.core.errors import UserError
 from megaloom.data.chat.order import ShuffledConversations
 from megaloom.data.chat.sets import conversation_sets
-from megaloom.data.config import DataConfig, eod_options, split_shares
-from megaloom.data.corpus.mock import MOCK, MOCK_SHARES, MockCorpus
-from megaloom.data.corpus.reader import Corpus, source_names
+from megaloom.data.config import DataConfig, DataPhase
 from megaloom.data.objectives import check_objective, sample_format_for
 from megaloom.data.sampling.megatron_order import MegatronSamples, count_tokens
 from megaloom.data.sampling.order import OrderedSamples, Source
 from megaloom.data.sampling.samples import HeldOutSamples, SampleFormat
-from megaloom.data.sampling.stream_order import StreamSamples
+from megaloom.data.sampling.schedule import Phase, trained
+from megaloom.data.sampling.stream_order import Member, StreamSamples
+from megaloom.data.sources import Sources
+from megaloom.data.texts.source import TextPart
+from megaloom.data.texts.stream import HeldOutText
 from megaloom.data.tokenizers.vocabulary import Vocabulary
 
 
@@ -54,52 +56,77 @@ class DataRequest:
     _: KW_ONLY
     objective: Mapping[str, Any] = field(default_factory=lambda: {"name": "next_token"})
     special_tokens: Sequence[str] = ()
+    batch_size: int = 1
+    """The global one, after any ramp. Raw text has a lane for each place in it."""
+    samples_after: Callable[[int], int] | None = None
+    """How many samples the run has read after a step. By default, `batch_size` in each."""
 
     def build(self) -> Datasets:
-        """Open and check the corpora. It communicates and writes nothing, so every rank calls it."""
+        """Open and check the sources. It communicates and writes nothing, so every rank calls it."""
         config = self.config
         check_objective(self.objective, config)
         if config.conversations:
             return self._conversations()
-        if not config.paths:
-            raise UserError("data.paths is empty. Name a corpus made by `megaloom data preprocess`.")
+        if not config.paths and not config.texts:
+            raise UserError(
+                "data.paths is empty. Name a corpus made by `megaloom data preprocess`, or raw text in data.texts."
+            )
         if config.order == "megatron" and not 0 <= self.seed < 2**32:
             raise UserError(f"seed={self.seed} must be from 0 to {2**32 - 1} for data.order=megatron.")
         vocabulary = Vocabulary(config, self.vocab_size, self.special_tokens)
         sample_format = sample_format_for(self.objective, config, vocabulary)
-        corpora = [_open_checked(path, sample_format) for path in config.paths]
-        train, valid, test = map(list, zip(*map(self._split, corpora), strict=True))
+        sources = Sources(sample_format)
+        opened = sources.open(config.paths, config.texts)
+        parts = ([Member(one.name, one.label, part) for part in one.split(config.split)] for one in opened)
+        train, valid, test = zip(*parts, strict=True)
+
+        def held_out(members: Sequence[Member], own_paths: list[str], wanted: int) -> dict[str, Any]:
+            own = [Member(one.name, one.label, one.part()) for one in sources.open_held_out(own_paths)]
+            return self._held_out_sets(own or members, None if own else config.weights, wanted, sample_format)
+
         return Datasets(
             self._training_set(train, sample_format),
-            valid=self._held_out_sets(valid, config.valid_paths, self.valid_samples, sample_format),
-            test=self._held_out_sets(test, config.test_paths, self.test_samples, sample_format),
+            valid=held_out(valid, config.valid_paths, self.valid_samples),
+            test=held_out(test, config.test_paths, self.test_samples),
         )
 
     def _conversations(self) -> Datasets:
-        train, valid, test = conversation_sets(self.config, self.vocab_size)
-        shuffled = ShuffledConversations(train, self.seed, is_fitted=self.config.fit_to_template is not False)
-        return Datasets(shuffled, valid=valid or None, test=test or None)
+        names, train, valid, test = conversation_sets(self.config, self.vocab_size)
+        kept, phases = trained(self._phases(), len(train))
+        is_fitted = self.config.fit_to_template is not False
+        shuffled = ShuffledConversations(
+            [train[i] for i in kept], [names[i] for i in kept], phases, self.seed, is_fitted=is_fitted
+        )
+        return Datasets(shuffled, valid=valid, test=test)
 
-    def _split(self, corpus: Corpus) -> list[Source]:
-        """Its parts for training, validation and test."""
-        shares = MOCK_SHARES if isinstance(corpus, MockCorpus) else split_shares(self.config.split)
-        return [Source(corpus, *bounds) for bounds in pairwise(accumulate(shares, initial=0.0))]
+    def _phases(self) -> list[Phase]:
+        phases = [Phase(self._end_of(phase), phase.weights) for phase in self.config.phases]
+        return phases if phases and phases[-1].end is None else [*phases, Phase(None, self.config.weights)]
 
-    def _training_set(self, sources: list[Source], sample_format: SampleFormat) -> OrderedSamples:
+    def _end_of(self, phase: DataPhase) -> int | None:
+        samples_after, step = self.samples_after or (lambda step: step * self.batch_size), phase.until_step
+        if phase.until_tokens is not None:
+            samples = -(-phase.until_tokens // self.config.seq_length)
+            step = bisect_left(range(samples), samples, key=samples_after)
+        return None if step is None else samples_after(step)
+
+    def _training_set(self, members: Sequence[Member], sample_format: SampleFormat) -> OrderedSamples:
         config = self.config
-        sources, weights = _select(sources, config.weights, [True] * len(sources))
-        for source in sources:
-            if (tokens := self._count_tokens(source, sample_format)) < sample_format.width:
+        kept, phases = trained(self._phases(), len(members))
+        members = [members[i] for i in kept]
+        for _, _, part in members:
+            if (tokens := self._count_tokens(part, sample_format)) < sample_format.width:
+                name = part.text.name if isinstance(part, TextPart) else part.corpus.bin_path
                 raise UserError(
-                    f"{source.corpus.bin_path} has {tokens} tokens for training under "
+                    f"{name} has {tokens} tokens for training under "
                     f"data.split={config.split}, and one sample of data.seq_length={config.seq_length} "
                     f"takes {sample_format.width}. Add text, or lower data.seq_length."
                 )
         if config.order == "stream":
-            return StreamSamples(sources, weights, self.seed, sample_format)
+            return StreamSamples(members, phases, self.seed, sample_format, self.batch_size)
 
         wanted = config.order_samples or self.train_samples
-        samples = MegatronSamples(sources, weights, wanted, self.seed, sample_format)
+        samples = self._megatron_samples(members, phases[0].weights, wanted, sample_format)
         if config.order_samples and len(samples) < self.train_samples:
             raise UserError(
                 f"The run needs {self.train_samples:,} samples, but data.order_samples={wanted} gives only "
@@ -114,48 +141,43 @@ class DataRequest:
         return samples
 
     def _held_out_sets(
-        self, sources: list[Source], own_paths: list[str], wanted: int, sample_format: SampleFormat
+        self, members: Sequence[Member], weights: list[float] | None, wanted: int, sample_format: SampleFormat
     ) -> dict[str, Any]:
-        weights = self.config.weights
-        if own_paths:
-            sources, weights = [Source(_open_checked(path, sample_format)) for path in own_paths], None
-        names = source_names(source.corpus for source in sources)
         if self.config.order == "stream":
-            sets = (HeldOutSamples(source.corpus, source.tokens, sample_format) for source in sources)
-            return {name: samples for name, samples in zip(names, sets, strict=True) if len(samples)}
+            sets = ((name, _in_file_order(part, sample_format)) for name, _, part in members)
+            return {name: samples for name, samples in sets if len(samples)}
 
         # Megatron evaluates on one blend of all sources.
-        usable = [self._count_tokens(source, sample_format) >= sample_format.width for source in sources]
-        sources, weights = _select(sources, weights, usable)
-        if not sources:
+        weighed, _ = trained([Phase(None, weights)], len(members))
+        kept = [
+            i for i in weighed if self._count_tokens(members[i].part, sample_format) >= sample_format.width
+        ]
+        if not kept:
             return {}
-        name = names[0] if len(names) == 1 else "blend"
-        return {name: MegatronSamples(sources, weights, wanted, self.seed, sample_format)}
+        shares = weights and [weights[i] for i in kept]
+        samples = self._megatron_samples([members[i] for i in kept], shares, wanted, sample_format)
+        return {members[0].name if len(members) == 1 else "blend": samples}
 
-    def _count_tokens(self, source: Source, sample_format: SampleFormat) -> int:
-        return count_tokens(source, self.config.order == "megatron" and sample_format.shuffles_sentences)
-
-
-def _select(
-    sources: Sequence[Source], weights: Sequence[float] | None, usable: Sequence[bool]
-) -> tuple[list[Source], list[float] | None]:
-    """The usable sources that have a weight above 0, and their weights."""
-    kept = [i for i in range(len(sources)) if usable[i] and (weights is None or weights[i] > 0)]
-    return [sources[i] for i in kept], None if weights is None else [weights[i] for i in kept]
-
-
-def _open_checked(path: str, sample_format: SampleFormat) -> Corpus:
-    vocabulary, options = sample_format.vocabulary, eod_options(sample_format.config)
-    if path == MOCK:
-        size, eod = vocabulary.text_size, vocabulary.eod
-        corpus: Corpus = MockCorpus(size, size - 1 if eod is None else eod)
-    else:
-        corpus = Corpus(path)
-    vocabulary.check_ids(corpus.probe, corpus)
-    # The probe has the file's first and last token, so it meets a separator however long documents are.
-    if options and corpus.num_tokens and (eod := vocabulary.eod) not in corpus.probe:
-        raise UserError(
-            f"data.{options[0]} would do nothing: the documents of {corpus.bin_path} do not end with token "
-            f"{eod}. Set data.eod_token to the id that ends them, or preprocess the text again with one."
+    def _megatron_samples(
+        self,
+        members: Sequence[Member],
+        weights: Sequence[float] | None,
+        wanted: int,
+        sample_format: SampleFormat,
+    ) -> MegatronSamples:
+        sources = [part for _, _, part in members if isinstance(part, Source)]
+        assert len(sources) == len(members), "raw text is refused under this order"
+        return MegatronSamples(
+            sources, weights, wanted, self.seed, sample_format, [name for name, _, _ in members]
         )
-    return corpus
+
+    def _count_tokens(self, part: Source | TextPart, sample_format: SampleFormat) -> int:
+        if isinstance(part, TextPart):
+            return part.tokens
+        return count_tokens(part, self.config.order == "megatron" and sample_format.shuffles_sentences)
+
+
+def _in_file_order(part: Source | TextPart, sample_format: SampleFormat) -> HeldOutText | HeldOutSamples:
+    if isinstance(part, TextPart):
+        return HeldOutText(part, sample_format)
+    return HeldOutSamples(part.corpus, part.tokens, sample_format)

@@ -4,21 +4,30 @@ A run reads one sequence of samples, whatever its layout. Consecutive microbatch
 to the data-parallel ranks in turn.
 """
 
-from collections.abc import Iterable, Iterator, MutableMapping, Sized
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import nullcontext
+from functools import partial
 from itertools import count, islice
 from typing import Any, Self
 
-import torch
-from torch.utils.data import IterableDataset, default_collate
-
 from megaloom.core.errors import UserError
 from megaloom.data.draws import Scope, seeded_sample
+from megaloom.data.iterables import is_iterable
+from megaloom.data.notices import say
 from megaloom.data.prefetcher import Prefetcher
-from megaloom.data.sampling.order import OrderedSamples, Reshuffled
+from megaloom.data.reading import Reader, collate, read_samples
+from megaloom.data.sampling.order import OrderedSamples, Progress
+from megaloom.data.workers import Workers
+
+_Batches = Iterator[tuple[Any, dict[str, Any]]]
+"""Each with what an iterable set adds to the loader's state after it."""
 
 
 class TrainLoader:
-    """An endless iterator of this rank's microbatches, read ahead on a thread."""
+    """An endless iterator of this rank's microbatches, read ahead on a thread or by workers."""
 
     def __init__(
         self,
@@ -31,10 +40,13 @@ class TrainLoader:
         pin_memory: bool = False,
         state: dict[str, Any] | None = None,
         seed: int = 0,
+        workers: int = 0,
+        lanes: int = 1,
     ) -> None:
         """`state` comes from `state_dict`. `seed` shuffles a user's map-style data set.
 
         A step may take any number of microbatches. `global_batch_size` decides how many are read ahead.
+        `lanes` is as in `OrderedSamples`, for a user's set that may wrap one.
         """
         self._round_size = dp_size * micro_batch_size
         if global_batch_size % self._round_size:
@@ -44,7 +56,7 @@ class TrainLoader:
         self._order = dataset.order if isinstance(dataset, OrderedSamples) else "custom"
         # Megatron reads any data set as items 0, 1, 2, ..., and stores only how far it came.
         if state and state.get("by_megatron") and self._order == "custom":
-            if isinstance(dataset, Sized) or _is_iterable(dataset):
+            if isinstance(dataset, Sized) or is_iterable(dataset):
                 raise UserError(
                     "To go on where Megatron stopped, the training set must be read as items 0, 1, 2, ... "
                     "Give it __getitem__, and neither __len__ nor __iter__."
@@ -58,27 +70,35 @@ class TrainLoader:
         self.consumed: int = state["samples"] if state else 0
         """Samples, over all ranks and jobs."""
 
-        first = self.consumed + dp_rank * micro_batch_size
-        numbers = (start + i for start in count(first, self._round_size) for i in range(micro_batch_size))
-
-        def batches(scope: Scope) -> Iterator[Any]:
-            samples = read_samples(self._dataset, numbers, seed, scope)
-            for start in count(first, self._round_size):
-                taken = list(islice(samples, micro_batch_size))
-                with scope(seed, "collate", start):
-                    batch = collate(self._dataset, taken)
-                yield batch
+        self.waited = 0.0
+        """Seconds for which this rank has waited for microbatches."""
+        self._start, self._seed, self._size = state, seed, micro_batch_size
+        self._first, self._offset = self.consumed, dp_rank * micro_batch_size
+        self._own_state = {key: value for key, value in (state or {}).items() if key == "iterable"}
+        self._states_ahead: deque[dict[str, Any]] = deque()
 
         # A step fetches all its microbatches at once, so a whole step's worth must be waiting.
-        depth = 2 * global_batch_size // self._round_size
-        self._batches = Prefetcher(batches, depth, pin_memory, may_draw=self._order == "custom")
+        depth, may_draw = 2 * global_batch_size // self._round_size, self._order == "custom"
+        lanes = self._dataset.lanes if isinstance(self._dataset, OrderedSamples) else lanes
+        if lanes > 1 and lanes % self._round_size:
+            say(
+                f"warning: raw text keeps the {lanes} lanes of the run's first global batch size, which {dp_size} "
+                f"ranks with microbatches of {micro_batch_size} can't share out. Several ranks tokenise each."
+            )
+        self._workers: Workers | None = None
+        batches: Callable[[Scope], _Batches] = partial(self._make, count())
+        if workers:
+            batches, may_draw = self._start_workers(workers, lanes, depth)
+        self._batches = Prefetcher(lambda scope: self._noting(batches(scope)), depth, pin_memory, may_draw)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
+        began = time.perf_counter()
         batch = self._batches.take()
-        self.consumed += self._round_size
+        self.waited += time.perf_counter() - began
+        self.consumed, self._own_state = self.consumed + self._round_size, self._states_ahead.popleft()
         return batch
 
     def skip(self, samples: int) -> None:
@@ -91,97 +111,71 @@ class TrainLoader:
         state = {"order": self._order, "samples": self.consumed}
         if isinstance(self._dataset, OrderedSamples):
             state |= self._dataset.state_after(self.consumed)
-        return state
+        return state | self._own_state
+
+    def progress(self) -> list[Progress]:
+        """Of each source, over all ranks and jobs. A user's set has none."""
+        return (
+            self._dataset.progress_after(self.consumed) if isinstance(self._dataset, OrderedSamples) else []
+        )
 
     def close(self) -> None:
         self._batches.close()
+        if self._workers is not None:
+            self._workers.close()
 
+    def _number_of(self, sample: int) -> int:
+        """The position in the run of one of this rank's samples, which count from the job's first."""
+        batch, within = divmod(sample, self._size)
+        return self._first + batch * self._round_size + self._offset + within
 
-def read_samples(
-    dataset: Any, numbers: Iterable[int], seed: int, scope: Scope = seeded_sample
-) -> Iterator[Any]:
-    """The samples that training meets at these ascending positions."""
-    if _is_iterable(dataset):
-        samples, position = _repeat(dataset), 0
-        for number in numbers:
-            with scope():  # It may have seeded a stream of its own, which must go on.
-                sample = next(islice(samples, number - position, None))
-            yield sample
-            position = number + 1
-        return
-    if isinstance(dataset, Sized) and not isinstance(dataset, OrderedSamples):
-        dataset = Reshuffled(dataset, seed)
-    for number in numbers:
-        if isinstance(dataset, Sized) and number >= len(dataset):
-            raise UserError(f"The training data ends after {len(dataset):,} samples.")
-        with scope(seed, "sample", number):
-            sample = dataset[number]
-        yield sample
+    def _make(self, batches: Iterable[int], scope: Scope) -> _Batches:
+        reader = Reader(self._dataset, self._seed, scope, self._start)
+        for batch in batches:
+            start = self._number_of(batch * self._size)
+            collated = self._collate([*map(reader.sample, range(start, start + self._size))], start, scope)
+            yield collated, reader.state_at(start - self._offset + self._round_size)
 
+    def _collate(self, samples: list[Any], start: int, scope: Scope) -> Any:
+        with scope(self._seed, "collate", start):
+            return collate(self._dataset, samples)
 
-def evaluation_batches(
-    dataset: Any, *, dp_rank: int, dp_size: int, micro_batch_size: int, limit: int | None
-) -> Iterator[tuple[Any, bool]]:
-    """This rank's microbatches of the first `limit` samples, each with whether it counts.
+    def _noting(self, batches: _Batches) -> Iterator[Any]:
+        for batch, state in batches:
+            self._states_ahead.append(state)
+            yield batch
 
-    Ranks must run the same number of forward passes, so one with nothing left gets a filler and False.
-    """
-    iterable = _is_iterable(dataset)
-    if not iterable and not isinstance(dataset, Sized):
-        raise UserError(f"{type(dataset).__name__} has no __len__, which a validation or test set needs.")
-    # Of a map-style data set, only the samples of this rank are read.
-    entries = islice(dataset if iterable else range(len(dataset)), limit)
-    for number, dealt in enumerate(iter(lambda: list(islice(entries, dp_size * micro_batch_size)), [])):
-        mine = dealt[dp_rank * micro_batch_size : (dp_rank + 1) * micro_batch_size]
-        samples = [entry if iterable else _held_out(dataset, entry) for entry in mine or dealt[:1]]
-        with seeded_sample("held out", "collate", number * dp_size + dp_rank):
-            batch = collate(dataset, samples)
-        yield batch, bool(mine)
+    def _start_workers(self, wanted: int, lanes: int, depth: int) -> tuple[Callable[[Scope], _Batches], bool]:
+        """Also says whether a user's code is left to run on the loader's thread."""
+        is_custom, size = self._order == "custom", self._size
+        if is_iterable(self._dataset) and wanted > 1:
+            say(f"note: an iterable data set can only be read in order, so one of the {wanted} workers runs.")
+            wanted = 1
+        # A lane must stay with one worker. Where that would leave some idle, they share each microbatch.
+        period = wanted if lanes == 1 else math.lcm(lanes, self._round_size) // self._round_size
+        if by_sample := period < wanted:
+            period, depth = period * size, depth * size
+        if period < wanted:
+            say(f"note: a rank has {period} samples in a step, so {period} of its {wanted} workers run.")
+            wanted = period
+        scope: Scope = seeded_sample if is_custom else lambda *_: nullcontext()
 
+        def owner(item: int) -> int:
+            return item % period % wanted
 
-def _held_out(dataset: Any, number: int) -> Any:
-    with seeded_sample("held out", number):
-        return dataset[number]
+        def work(worker: int) -> Iterator[Any]:
+            items = (item for item in count() if owner(item) == worker)
+            if by_sample:
+                return read_samples(self._dataset, map(self._number_of, items), self._seed, scope)
+            return self._make(items, scope)
 
+        def gather(scope: Scope) -> _Batches:
+            items = (workers.take(owner(item)) for item in count())
+            if not by_sample:
+                return items
+            starts = map(self._number_of, count(0, size))
+            return ((self._collate([*islice(items, size)], start, scope), {}) for start in starts)
 
-def collate(dataset: Any, samples: list[Any]) -> Any:
-    if (collate_fn := getattr(dataset, "collate_fn", None)) is not None:
-        batch = collate_fn(samples)
-    else:
-        try:
-            batch = default_collate(samples)
-        except (TypeError, RuntimeError) as error:
-            raise UserError(
-                f"The samples of {type(dataset).__name__} cannot be stacked into a batch ({error}). "
-                "Give the data set a collate_fn(samples) method."
-            ) from error
-    if isinstance(batch, MutableMapping) and "document_ids" in batch and "cu_seqlens" not in batch:
-        batch["cu_seqlens"] = _document_bounds(batch["document_ids"])
-    return batch
-
-
-def _document_bounds(document_ids: torch.Tensor) -> torch.Tensor:
-    """Where documents start in the flattened [batch, sequence] tokens, and then the total."""
-    begins = torch.ones_like(document_ids, dtype=torch.bool)
-    begins[:, 1:] = document_ids[:, 1:] != document_ids[:, :-1]
-    return torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero().flatten().int()
-
-
-def _is_iterable(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
-
-
-def _repeat(dataset: Any) -> Iterator[Any]:
-    total = 0
-    for epoch in count():
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(epoch)
-        before = total
-        for sample in dataset:
-            total += 1
-            yield sample
-        if total == before:
-            raise UserError(
-                f"The training data ran out after {total:,} samples. "
-                "Give a data set that is not empty and can be iterated again, or train for fewer steps."
-            )
+        jobs = [partial(work, worker) for worker in range(wanted)]
+        workers = self._workers = Workers(jobs, max(depth // wanted, 2))
+        return gather, is_custom and by_sample

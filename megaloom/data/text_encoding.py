@@ -23,11 +23,11 @@ def detect_encoding(head: bytes) -> str:
 
 
 @contextmanager
-def reading_input(path: Path) -> Iterator[None]:
+def reading_input(path: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"{printable(path)} cannot be read: {error.strerror}.") from error
+        raise UserError(f"{printable(path)} cannot be read: {error.strerror or error}.") from error
 
 
 def read_text(path: Path) -> str:

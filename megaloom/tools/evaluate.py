@@ -6,6 +6,8 @@ from typing import Any
 from megaloom.core.checkpoint.foreign import is_megatron
 from megaloom.core.checkpoint.store import CHECKPOINTS, saved_steps
 from megaloom.core.errors import UserError
+from megaloom.data.corpus.mock import MOCK
+from megaloom.data.texts.source import is_text
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.training.config.model import read_model_section
 from megaloom.training.config.schema import Config
@@ -61,7 +63,9 @@ def evaluate_saved(config: Config, split: str = "valid") -> dict[str, Any]:
 def _held_out_data(config: Config, split: str) -> dict[str, Any]:
     data, train = config.data, config.train
     # The data sets are opened together, and an evaluation needs no corpus for training.
-    paths = [] if data.conversations else data.paths or data.valid_paths or data.test_paths
+    held_out = data.valid_paths or data.test_paths
+    stand_ins = [MOCK] if any(map(is_text, held_out)) else held_out
+    paths = data.paths if data.texts or data.conversations else data.paths or stand_ins
     # Only data.order=megatron draws its samples by how often the run evaluates.
     interval = (train.eval_interval or train.steps) if data.order == "megatron" else None
     datasets = open_datasets(config.updated(data={"paths": paths}, train={"eval_interval": interval}))

@@ -9,9 +9,9 @@ from typing import Any
 
 from megaloom.core.errors import UserError
 from megaloom.data.chat.order import ShuffledConversations
-from megaloom.data.loader import read_samples
+from megaloom.data.reading import read_samples
 from megaloom.data.sampling.megatron_order import MegatronSamples
-from megaloom.data.sampling.order import CorpusSamples, OrderedSamples
+from megaloom.data.sampling.order import OrderedSamples
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.data.tokenizers.tokenizer import Tokenizer
@@ -25,10 +25,10 @@ from megaloom.training.run.tokenizer import with_own_tokenizer
 def step_samples(config: Config, step: int) -> Iterator[dict[str, Any]]:
     """A record for each sample of a step's global batch, in order. Steps count from 1."""
     stretch = stretch_of(_with_tokenizer(config), step)
-    config, position = with_own_tokenizer(stretch.config), stretch.position
+    config, position = with_own_tokenizer(stretch.config), stretch.loader_state
     dataset = open_datasets(config).train
     packings = stretch.packings
-    if isinstance(dataset, ShuffledConversations) and packings and dataset.packed.fingerprint not in packings:
+    if isinstance(dataset, ShuffledConversations) and packings and not _were_read(dataset, packings):
         raise UserError(
             f"data.conversations no longer gives the samples that step {step} read. Put the old files and "
             "template back to see them."
@@ -41,10 +41,11 @@ def step_samples(config: Config, step: int) -> Iterator[dict[str, Any]]:
     if position is not None and isinstance(dataset, OrderedSamples):
         dataset = dataset.resumed(position)
     numbers = stretch.samples_of(step)
-    for number, sample in zip(numbers, read_samples(dataset, numbers, config.seed), strict=True):
+    samples = read_samples(dataset, numbers, config.seed, state=position)
+    for number, sample in zip(numbers, samples, strict=True):
         record: dict[str, Any] = {"step": step, "sample": number}
-        if isinstance(dataset, CorpusSamples):
-            record["source"] = str(dataset.draw(number).corpus.bin_path.with_suffix(""))
+        if isinstance(dataset, OrderedSamples) and (source := dataset.source_of(number)) is not None:
+            record["source"] = source
         fields = _plain(sample)
         yield record | (fields if isinstance(fields, dict) else {"value": fields})
 
@@ -59,9 +60,16 @@ def show_step(config: Config, step: int, *, as_json: bool) -> Iterator[str]:
         yield json.dumps(record) if as_json else printable(_readable(record, tokenizer, is_chat))
 
 
+def _were_read(conversations: ShuffledConversations, packings: list[str]) -> bool:
+    return all(source.fingerprint in packings for source in conversations.sources)
+
+
 def _with_tokenizer(config: Config) -> Config:
-    """Conversations can't be read without one, and model.init_from may be what supplies it."""
-    return with_model_sizes(config) if config.data.conversations and config.data.tokenizer is None else config
+    """Conversations and raw text can't be read without one, and model.init_from may be what supplies it."""
+    data = config.data
+    return (
+        with_model_sizes(config) if (data.conversations or data.texts) and data.tokenizer is None else config
+    )
 
 
 def _readable(record: dict[str, Any], tokenizer: Tokenizer | None, is_chat: bool) -> str:

@@ -33,6 +33,8 @@ def _open(config: Config) -> Datasets:
         test_samples=per_evaluation,
         objective=config.model.objective(),
         special_tokens=config.model.special_tokens(),
+        batch_size=train.global_batch_size,
+        samples_after=train.batches.samples_after,
     )
     datasets = config.model.build_datasets(request)
     if not isinstance(datasets, Datasets):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from megaloom.data.loader import evaluation_batches
+from megaloom.data.reading import evaluation_batches
 from megaloom.training.losses import loss_metrics, means_of
 from megaloom.training.step import Trainer
 

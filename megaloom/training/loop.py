@@ -23,13 +23,14 @@ from megaloom.training.monitor.drift import DriftCheck
 from megaloom.training.monitor.garbage import GarbageCollection
 from megaloom.training.monitor.history import History, logged_part
 from megaloom.training.monitor.loggers import open_loggers
-from megaloom.training.monitor.meter import Meter, Stopwatch
+from megaloom.training.monitor.meter import Meter, Stopwatch, source_metrics
 from megaloom.training.monitor.profiling import with_phase_names
 from megaloom.training.monitor.slow_ranks import SlowRanks
 from megaloom.training.monitor.watchdog import watching
 from megaloom.training.run.checkpointing import Checkpointing, is_regular_save
+from megaloom.training.run.data_history import Stretch
 from megaloom.training.run.folder import RunFolder
-from megaloom.training.run.inputs import settle
+from megaloom.training.run.inputs import check_same_sources, settle
 from megaloom.training.run.resume import Start, load_start
 from megaloom.training.run.start_checks import check_outputs, check_start
 from megaloom.training.run.stopping import StopRequests, catching_signals
@@ -108,6 +109,7 @@ class _Loop:
         if inputs.config is not config:
             self._datasets = open_datasets(inputs.config)
         self._loader = stack.enter_context(closing(_open_loader(trainer, self._datasets, start)))
+        check_same_sources(self._loader.state_dict(), state.host)
         stack.enter_context(catching_signals(self.stop.note_signal))
         self._checkpointing = Checkpointing(trainer, self._loader, folder, self.stop, inputs)
         stack.enter_context(closing(self._checkpointing)).begin(start)
@@ -118,7 +120,7 @@ class _Loop:
         for callback in self._callbacks:
             callback.on_start(run)
             stack.callback(callback.close)
-        self._meter, self._stopwatch = Meter(trainer), Stopwatch(state)
+        self._meter, self._stopwatch = Meter(trainer, self._loader), Stopwatch(state)
         self._batches, self._skipped = train.batches, step_ranges(train.skip_data)
         self._history, self.row = History(trainer, run, start.row), logged_part(start.row)
 
@@ -149,6 +151,7 @@ class _Loop:
     def _measure(self, step: int, result: StepResult, batch_size: int) -> Row:
         row = self._meter.row(step, result) | {"samples": self._loader.consumed, "batch_size": batch_size}
         row |= self._history.metrics()
+        row |= source_metrics(self._loader, is_milestone=self._validates(step) or step == self._train.steps)
         with self._meter.paused():
             if (timeline := self._stopwatch.timeline(step)) and self._run.rank == 0:
                 with suppress(UserError):  # Only the report reads it.
@@ -203,8 +206,10 @@ def _open_loader(trainer: Trainer, datasets: Datasets, start: Start) -> TrainLoa
         micro_batch_size=config.train.micro_batch,
         global_batch_size=config.train.global_batch_size,
         pin_memory=state.device.type == "cuda",
-        state=start.data_position,
+        state=Stretch(config, start.step, start.data_position).loader_state,
         seed=config.seed,
+        workers=config.data.workers,
+        lanes=config.train.global_batch_size if config.data.texts else 1,
     )
 
 

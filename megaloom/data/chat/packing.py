@@ -16,7 +16,7 @@ class PackedConversations(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     ) -> None:
         """The sequences lie end to end in the first two. `bounds` has where each starts, and then their total."""
         self._ids, self._is_answer, self._bounds, self._length = ids, is_answer, bounds, seq_length
-        self.fingerprint = fingerprint
+        self.fingerprint, self.tokens = fingerprint, len(ids)
         homes = pack(np.diff(self._bounds), seq_length)
         self._members = np.argsort(homes, kind="stable")
         self._firsts = np.concatenate([[0], np.bincount(homes).cumsum()])

@@ -19,7 +19,7 @@ from megaloom.data.chat.messages import (
     without_nulls,
 )
 from megaloom.data.chat.padding import without_padding
-from megaloom.data.ingest import formats
+from megaloom.data.ingest import formats, parquet
 from megaloom.data.ingest.files import FORMAT_BY_SUFFIX, BadInput, find_inputs, format_suffix
 from megaloom.data.ingest.formats import ReadOptions, listed
 from megaloom.data.text_encoding import printable, reading_input
@@ -66,7 +66,8 @@ class Conversation:
 
 def find_files(inputs: Sequence[str]) -> tuple[list[Path], list[Path]]:
     """Those to read, and those in folders that are passed over and may hold conversations too."""
-    paths, passed_over = find_inputs(inputs, _SUFFIXES)
+    # A folder that has both often has the same conversations twice.
+    paths, passed_over = find_inputs(inputs, _SUFFIXES, or_else=[".parquet"])
     for path in paths:
         if path.exists() and not path.is_file():
             raise UserError(
@@ -89,8 +90,8 @@ def read_conversations(paths: Sequence[Path], *, mend: bool) -> Iterator[tuple[C
 def _read(path: Path, file: io.BufferedReader, mend: bool) -> Iterator[tuple[Conversation, str]]:
     name = printable(path)
     records: formats.JsonRecords
-    if is_table := formats.is_parquet(file):
-        records = formats.parquet_rows(file, attrgetter("names"), lambda rows: _plain(rows.to_pylist()))
+    if is_table := parquet.is_parquet(file):
+        records = parquet.rows(file, attrgetter("names"), lambda rows: _plain(rows.to_pylist()))
     elif format_suffix(path) in (".bin", ".idx", ".csv", ".tsv", ".arrow"):
         raise BadInput("conversations are read from JSON and Parquet only. Convert it to JSONL.")
     else:

@@ -1,17 +1,16 @@
 """From the `data` section to the data sets of supervised fine-tuning (SFT)."""
 
 import hashlib
-import sys
 import time
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from megaloom.core import parallel_state
 from megaloom.core.errors import UserError
 from megaloom.data.chat.cache import Contents, cached, key_of
 from megaloom.data.chat.messages import Remarks
@@ -22,6 +21,8 @@ from megaloom.data.chat.transcripts import ChatFormat, Encoded
 from megaloom.data.config import DataConfig, split_shares
 from megaloom.data.ingest.files import BadInput
 from megaloom.data.ingest.formats import listed
+from megaloom.data.notices import say
+from megaloom.data.sampling.names import entry_names
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
 
@@ -79,9 +80,44 @@ class _Part:
         return digest.hexdigest()
 
 
-def conversation_sets(config: DataConfig, vocab_size: int) -> list[PackedConversations]:
-    """For training, validation and test. Every rank gets the same samples, with no communication."""
-    chat = _open_format(config, vocab_size)
+class ConversationSets(NamedTuple):
+    names: list[str]
+    train: list[PackedConversations]
+    valid: dict[str, PackedConversations]
+    test: dict[str, PackedConversations]
+
+
+def conversation_sets(config: DataConfig, vocab_size: int) -> ConversationSets:
+    """Every rank gets the same samples, with no communication.
+
+    With weights, each entry of `data.conversations` is a source that is split and packed by itself.
+    """
+    chat, entries = _open_format(config, vocab_size), config.conversations
+    is_blend = len(entries) > 1 and bool(config.weights or config.phases)
+    names = entry_names(entries) if is_blend or len(entries) == 1 else ["conversations"]
+    sets = ConversationSets(names, [], {}, {})
+    for name, own in zip(names, [[entry] for entry in entries] if is_blend else [entries], strict=True):
+        # Held-out files belong to no source, and are read with the first.
+        once: dict[str, list[str]] = {"valid_paths": [], "test_paths": []} if sets.train else {}
+        part = config.model_copy(update={"conversations": own, **once})
+        train, *held_out = _packed(part, chat, f" of {printable(name)}" if is_blend else "")
+        sets.train.append(train)
+        for named, samples, files in zip(
+            sets[2:], held_out, (part.valid_paths, part.test_paths), strict=True
+        ):
+            if len(samples):
+                named[name if is_blend and not files else ""] = samples
+    if not chat.fits:
+        say(
+            "note: nothing checks that the chat template writes the records whole, since the run began so or sets "
+            "data.fit_to_template=false. Set it to true to check and mend them, which may begin a new epoch."
+        )
+    _warn_of_endless_answers(chat, config)
+    return sets
+
+
+def _packed(config: DataConfig, chat: ChatFormat, whose: str) -> list[PackedConversations]:
+    """One source's samples for training, validation and test."""
     files = {key: _files(config, key) for key in ("conversations", "valid_paths", "test_paths")}
     if config.cache_dir is None:
         arrays, notes = _tokenise(files, chat, config)
@@ -94,25 +130,21 @@ def conversation_sets(config: DataConfig, vocab_size: int) -> list[PackedConvers
             lambda: _tokenise(files, chat, config),
         )
     sets = []
-    for purpose, (account, name) in zip(_PURPOSES, notes, strict=True):
+    for purpose, own_files, (account, name) in zip(
+        _PURPOSES, (None, *[*files.values()][1:]), notes, strict=True
+    ):
         ids, is_answer, bounds = (arrays[f"{purpose}_{kind}"] for kind in _ARRAYS)
         sets.append(PackedConversations(ids, is_answer, bounds, config.seq_length, name))
-        _report(purpose, _Account(**account), len(ids), len(sets[-1]), config.seq_length)
-    if not chat.fits:
-        _say(
-            "note: nothing checks that the chat template writes the records whole, since the run began so or sets "
-            "data.fit_to_template=false. Set it to true to check and mend them, which may begin a new epoch."
-        )
-    _warn_of_endless_answers(chat, config)
+        _report(purpose, "" if own_files else whose, _Account(**account), sets[-1], config.seq_length)
     return sets
 
 
 def _files(config: DataConfig, key: str) -> list[Path]:
     paths, passed_over = find_files(getattr(config, key))
     if passed_over:
-        _say(
+        say(
             f"warning: data.{key} passes over {len(passed_over):,} of its folders' files, such as "
-            f"{printable(passed_over[0])}. A folder supplies only JSON. Name Parquet files, or a glob of them."
+            f"{printable(passed_over[0])}. A folder supplies its JSON, or else its Parquet. Name the others in a glob."
         )
     return paths
 
@@ -129,7 +161,7 @@ def _tokenise(files: dict[str, list[Path]], chat: ChatFormat, config: DataConfig
             if time.monotonic() - last_said > _PROGRESS_SECONDS:
                 last_said = time.monotonic()
                 # Whichever rank fills a cache is the only one at work.
-                _say(f"Tokenised {count:,} conversations so far.{advice}", any_rank=not advice)
+                say(f"Tokenised {count:,} conversations so far.{advice}", any_rank=not advice)
         if paths and not count:
             raise UserError(f"data.{key}={printable(getattr(config, key))} holds no conversation.")
     arrays = {
@@ -140,26 +172,29 @@ def _tokenise(files: dict[str, list[Path]], chat: ChatFormat, config: DataConfig
     return arrays, [(asdict(part.account), part.fingerprint()) for part in parts]
 
 
-def _report(purpose: str, account: _Account, tokens: int, samples: int, seq_length: int) -> None:
+def _report(
+    purpose: str, whose: str, account: _Account, packed: PackedConversations, seq_length: int
+) -> None:
+    tokens, samples, which = packed.tokens, len(packed), f"conversations{whose} for {purpose}"
     excess = (
-        f"{account.too_long:,} of {account.too_long + account.kept:,} conversations for {purpose} are longer than "
+        f"{account.too_long:,} of {account.too_long + account.kept:,} {which} are longer than "
         f"data.seq_length={seq_length}"
     )
     longest = f"The longest has {account.longest:,} tokens ({account.longest_place})."
     if account.kept:
-        _say(
-            f"{account.kept:,} conversations for {purpose} fill {tokens / samples / seq_length:.0%} of {samples:,} "
+        say(
+            f"{account.kept:,} {which} fill {tokens / samples / seq_length:.0%} of {samples:,} "
             f"samples. {account.answer_tokens:,} of their {tokens:,} tokens are in the loss."
         )
     elif purpose == "training":
         raise UserError(f"{excess}. Raise it. {longest}")
     if account.too_long:
-        _say(f"warning: {excess}, and are left out. {longest}")
+        say(f"warning: {excess}, and are left out. {longest}")
     for remark, (count, first, names) in account.remarks.items():
         about = f": {listed(names)}" if names else ""
-        _say(f"warning: in {count:,} of the conversations for {purpose}, {remark}{about} (first in {first}).")
+        say(f"warning: in {count:,} of the {which}, {remark}{about} (first in {first}).")
     if account.divided:
-        _say(
+        say(
             f"note: the chat template rewrites earlier turns, so {account.divided:,} became several sequences."
         )
 
@@ -215,16 +250,11 @@ def _batches(paths: list[Path], chat: ChatFormat) -> Iterator[list[tuple[list[Tr
 def _warn_of_endless_answers(chat: ChatFormat, config: DataConfig) -> None:
     token, stop = chat.end_of_turn, chat.tokenizer.eod if config.eod_token is None else config.eod_token
     if token is None:
-        _say(
+        say(
             "warning: the chat template ends an answer with no special token, so generation won't stop there."
         )
     elif token != stop:
-        _say(
+        say(
             f"warning: answers end with {printable(chat.tokenizer.decode([token]))}, which is not the end token. "
             f"Set data.eod_token={token}, so that generation from the run and its export stops there."
         )
-
-
-def _say(text: str, *, any_rank: bool = False) -> None:
-    if any_rank or not parallel_state.is_initialized() or parallel_state.current().world.rank == 0:
-        print(text, file=sys.stderr, flush=True)

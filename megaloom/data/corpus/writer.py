@@ -43,6 +43,10 @@ class CorpusWriter:
         self._lengths.append(_narrowed(lengths, np.dtype("<i4"), "A document's length of"))
         self._sequence_counts.append(_narrowed(sequence_counts, np.dtype("<i4"), "A sentence count of"))
 
+    def entries_from(self, call: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """What `add_entries` was given, from that call of it on."""
+        return list(zip(self._lengths[call:], self._sequence_counts[call:], strict=True))
+
     def write_index(self, file: BinaryIO) -> None:
         code = next(code for code, dtype in DTYPES.items() if dtype == self._dtype)
         sequences, documents = sum(map(len, self._lengths)), sum(map(len, self._sequence_counts))
@@ -57,19 +61,29 @@ class CorpusWriter:
 @contextmanager
 def write_corpus(prefix: str | Path, dtype: np.dtype) -> Iterator[CorpusWriter]:
     """The pair appears only if the block ends well. Until then an older pair of that name is left alone."""
+    # The index goes first and comes last, so a crash cannot pair the old one with new tokens.
+    with (
+        writing_pair(prefix) as (bin_path, idx_path),
+        atomically(idx_path) as idx_draft,
+        atomically(bin_path) as bin_draft,
+    ):
+        with bin_draft.open("xb") as tokens, idx_draft.open("xb") as index:
+            yield (writer := CorpusWriter(tokens, dtype))
+            writer.write_index(index)
+        for draft in (bin_draft, idx_draft):  # A full disk may show only now.
+            sync(draft)
+        idx_path.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_pair(prefix: str | Path) -> Iterator[tuple[Path, Path]]:
+    """The names of the .bin and the .idx, in a folder that exists."""
     if os.path.basename(prefix) in ("", ".", ".."):
         raise UserError(f"The output {prefix} is a folder. Give a prefix such as {Path(prefix, 'corpus')}.")
     bin_path, idx_path = pair_paths(local_path(prefix, "--output"))
     try:
         bin_path.parent.mkdir(parents=True, exist_ok=True)
-        # The index goes first and comes last, so a crash cannot pair the old one with new tokens.
-        with atomically(idx_path) as idx_draft, atomically(bin_path) as bin_draft:
-            with bin_draft.open("xb") as tokens, idx_draft.open("xb") as index:
-                yield (writer := CorpusWriter(tokens, dtype))
-                writer.write_index(index)
-            for draft in (bin_draft, idx_draft):  # A full disk may show only now.
-                sync(draft)
-            idx_path.unlink(missing_ok=True)
+        yield bin_path, idx_path
     except OSError as error:
         raise UserError(f"{bin_path} cannot be written: {error.strerror}.") from error
 

@@ -45,6 +45,10 @@ def decompressed(file: io.BufferedReader, *, check_first: bool = False) -> Itera
     return _checked_streams(file, codec) if file.seekable() else _piped_streams(file, codec)
 
 
+def is_packed(file: io.BufferedReader) -> bool:
+    return _codec_of(file) is not None
+
+
 def _codec_of(file: io.BufferedReader) -> _Codec | None:
     """It is told from the first bytes, as names often lie."""
     head = file.peek(10)

@@ -44,19 +44,25 @@ class BadInput(Exception):
         super().__init__(cause)
         self.cause, self.place = cause, place
 
-    def in_file(self, path: Path) -> str:
+    def in_file(self, path: str | Path) -> str:
         return f"{printable(path)}{f', {self.place}' if self.place else ''}: {self.cause}"
 
 
-def format_suffix(path: Path) -> str:
+def format_suffix(name: str | Path) -> str:
     """The suffix that tells the format: .jsonl for a.JSONL.gz."""
+    path = Path(name)
     return Path(path.stem if path.suffix.lower() in _COMPRESSED_SUFFIXES else path.name).suffix.lower()
 
 
 def find_inputs(
-    names: Iterable[str | Path], suffixes: Collection[str] = tuple(FORMAT_BY_SUFFIX)
+    names: Iterable[str | Path],
+    suffixes: Collection[str] = tuple(FORMAT_BY_SUFFIX),
+    or_else: Collection[str] = (),
 ) -> tuple[list[Path], list[Path]]:
-    """The files that files, folders and globs stand for, each once, and those passed over in folders."""
+    """The files that files, folders and globs stand for, each once, and those passed over in folders.
+
+    A folder supplies its files with `suffixes`. A name that gives none so supplies those with `or_else`.
+    """
     found: dict[str, Path] = {}
     passed_over: list[Path] = []
     for name in map(os.path.expanduser, names):
@@ -64,16 +70,19 @@ def find_inputs(
         matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
         if not matches:
             raise UserError(f"No file or folder matches {printable(name)}.")
-        files = []
+        files: list[Path] = []
+        others: list[Path] = []
         for match in map(Path, matches):
             if not match.is_dir():
                 files.append(match)
                 continue
             for path in _walk(match, set()):
-                (files if format_suffix(path) in suffixes else passed_over).append(path)
+                (files if format_suffix(path) in suffixes else others).append(path)
+        files = files or [path for path in others if format_suffix(path) in or_else]
+        passed_over += others
         if not files:
             raise UserError(
-                f"{printable(name)} holds no {either(suffixes)} file. "
+                f"{printable(name)} holds no {either([*suffixes, *or_else])} file. "
                 f"Name other files with a quoted glob, such as '{Path(printable(name), '**', '*.md')}'."
             )
         for path in files:

@@ -6,12 +6,12 @@ A parser raises BadInput when it cannot go on with the file.
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from megaloom.core.errors import UserError
+from megaloom.data.ingest import parquet
 from megaloom.data.ingest.files import FORMAT_BY_SUFFIX, BadInput, TextFile, format_suffix
 from megaloom.data.text_encoding import printable
 
@@ -33,12 +33,14 @@ class ReadOptions:
     max_document_bytes: int = 256 * 10**6
     skip_bad: bool = False
     size_advice: str = "Raise --max-document-mb."
+    key_option: str = "--key"
+    """How the user sets `key`."""
 
 
-def parse(path: Path, file: io.BufferedReader, options: ReadOptions) -> Records:
+def parse(path: str | Path, file: io.BufferedReader, options: ReadOptions) -> Records:
     suffix = format_suffix(path)
     kind = FORMAT_BY_SUFFIX.get(suffix) if options.format == "auto" else options.format
-    if kind == "parquet" or (options.format == "auto" and is_parquet(file)):
+    if kind == "parquet" or (options.format == "auto" and parquet.is_parquet(file)):
         return _parquet(file, options)
     text = open_text(file, options)
     if kind is None and suffix in (".csv", ".tsv"):
@@ -49,7 +51,7 @@ def parse(path: Path, file: io.BufferedReader, options: ReadOptions) -> Records:
     if kind != "json":
         return _whole_text(text, options) if options.text_unit == "file" else _text_by_lines(text, options)
     records = json_records(text, options)
-    return (item if isinstance(item, BadInput) else _text_of(*item, options) for item in records)
+    return (item if isinstance(item, BadInput) else text_of(*item, options) for item in records)
 
 
 def open_text(file: io.BufferedReader, options: ReadOptions) -> TextFile:
@@ -61,9 +63,12 @@ def open_text(file: io.BufferedReader, options: ReadOptions) -> TextFile:
 
 
 def json_records(text: TextFile, options: ReadOptions) -> JsonRecords:
-    # A .json file may hold JSON lines, as Megatron's do, and the other way round.
-    spans_lines = re.match(r'\[\s*[{"\]]|\{\s*[\r\n]', text.head)
-    return _json_values(text, options) if spans_lines else _json_lines(text, options)
+    return _json_values(text, options) if spans_lines(text) else _json_lines(text, options)
+
+
+def spans_lines(text: TextFile) -> bool:
+    """A .json file may hold JSON lines, as Megatron's do, and the other way round."""
+    return bool(re.match(r'\[\s*[{"\]]|\{\s*[\r\n]', text.head))
 
 
 def _json_lines(file: TextFile, options: ReadOptions) -> JsonRecords:
@@ -74,7 +79,7 @@ def _json_lines(file: TextFile, options: ReadOptions) -> JsonRecords:
             try:
                 yield json.loads(line), f"line {number}"
             except (ValueError, RecursionError) as error:
-                yield _broken_json(error, number)
+                yield broken_json(error, number)
 
 
 def _json_values(file: TextFile, options: ReadOptions) -> JsonRecords:
@@ -112,7 +117,7 @@ def _extended(
 ) -> str:
     """The record at `start` with more of the file, if the end of the buffer is what kept it from parsing."""
     if not isinstance(error, json.JSONDecodeError):
-        raise _broken_json(error, line)
+        raise broken_json(error, line)
     # An error is placed at the start of an unfinished string, escape, word or number.
     if error.msg.startswith("Unterminated string") or error.pos > len(buffer) - 16:
         held = len(buffer) - start
@@ -121,18 +126,18 @@ def _extended(
         # Doubling keeps the time spent parsing a long record again in proportion to its size.
         if more := file.read(max(2**16, min(held, options.max_document_bytes + 1 - held))):
             return buffer[start:] + more
-    raise _broken_json(error, line + buffer.count("\n", start, error.pos))
+    raise broken_json(error, line + buffer.count("\n", start, error.pos))
 
 
-def _text_of(record: Any, place: str, options: ReadOptions) -> str | BadInput:
+def text_of(record: Any, place: str, options: ReadOptions) -> str | BadInput:
     key = options.key
     if isinstance(record, dict):
         if key not in record:
-            return BadInput(_missing("key", key, record), place)
+            return BadInput(_missing("key", record, options), place)
         record = record[key]
         if not isinstance(record, str | None):
             kind = _JSON_KINDS[type(record)]
-            return BadInput(f"{_quoted(key)} holds {kind}, not text. Check --key.", place)
+            return BadInput(f"{_quoted(key)} holds {kind}, not text. Check {options.key_option}.", place)
     elif not isinstance(record, str | None):
         return BadInput(f"a record must be an object or a string, not {_JSON_KINDS[type(record)]}.", place)
     try:
@@ -184,58 +189,29 @@ def _text_by_lines(file: TextFile, options: ReadOptions) -> Records:
 
 
 def _parquet(file: io.BufferedReader, options: ReadOptions) -> Records:
+    rows = parquet.rows(
+        file,
+        lambda schema: text_column(schema, options),
+        lambda batch: batch.column(options.key).cast("large_binary").to_pylist(),
+    )
+    return (decoded_cell(content or b"", place, options) for content, place in rows)
+
+
+def text_column(schema: Any, options: ReadOptions) -> list[str]:
     key = options.key
-
-    def columns(schema: Any) -> list[str]:
-        if key not in schema.names:
-            raise BadInput(_missing("column", key, schema.names))
-        if schema.names.count(key) > 1:
-            raise BadInput(f"several columns are named {_quoted(key)}. Rename all but one.")
-        kind = schema.field(key).type
-        if not re.match(r"(dictionary<values=)?(large_)?(string|binary|null)", str(kind)):
-            raise BadInput(f"the column {_quoted(key)} holds {printable(kind)}, not text. Check --key.")
-        return [key]
-
-    rows = parquet_rows(file, columns, lambda batch: batch.column(key).cast("large_binary").to_pylist())
-    return (_decoded_cell(content or b"", place, options) for content, place in rows)
-
-
-def is_parquet(file: io.BufferedReader) -> bool:
-    return bool(re.match(rb"PAR1[\x15\x19]", file.peek(5)))
-
-
-def parquet_rows(
-    file: io.BufferedReader, columns: Callable[[Any], list[str]], values: Callable[[Any], list[Any]]
-) -> Iterator[tuple[Any, str]]:
-    """Each row with its place. `columns` chooses from the schema, and `values` converts a batch."""
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(f"{printable(file.name)} needs pyarrow: pip install pyarrow") from error
-    if not file.seekable():
-        raise UserError(f"{printable(file.name)}: Parquet can't be read from a pipe. Save it in a file.")
-    row = 0
-    try:
-        # Without a buffer size, a whole row group would be read at once.
-        table = pyarrow.parquet.ParquetFile(
-            file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+    if key not in schema.names:
+        raise BadInput(_missing("column", schema.names, options))
+    if schema.names.count(key) > 1:
+        raise BadInput(f"several columns are named {_quoted(key)}. Rename all but one.")
+    kind = schema.field(key).type
+    if not re.match(r"(dictionary<values=)?(large_)?(string|binary|null)", str(kind)):
+        raise BadInput(
+            f"the column {_quoted(key)} holds {printable(kind)}, not text. Check {options.key_option}."
         )
-        for batch in table.iter_batches(256, columns=columns(table.schema_arrow), use_threads=False):
-            for value in values(batch):
-                row += 1
-                yield value, f"row {row}"
-        if row != table.metadata.num_rows:  # pyarrow passes over a page whose type it doesn't know.
-            raise pyarrow.ArrowInvalid(f"it gave {row:,} of its {table.metadata.num_rows:,} rows")
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        # pyarrow reports damage as an OSError too, but only the system's have a number.
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
-            raise
-        cause = f"the Parquet file is cut off or damaged ({printable(error).strip()})."
-        raise BadInput(cause, f"row {row + 1}" if row else None) from error
+    return [key]
 
 
-def _decoded_cell(content: bytes, place: str, options: ReadOptions) -> str | BadInput:
+def decoded_cell(content: bytes, place: str, options: ReadOptions) -> str | BadInput:
     if len(content) > options.max_document_bytes:
         return _too_large(place, options)
     try:
@@ -267,18 +243,21 @@ def _too_large(place: str | None, options: ReadOptions) -> BadInput:
     return BadInput(f"one document is over the limit of {limit:g} MB. {options.size_advice}", place)
 
 
-def _broken_json(error: Exception, line: int) -> BadInput:
+def broken_json(error: Exception, line: int) -> BadInput:
     cause = error.msg.removesuffix(" at").removesuffix(" starting") if hasattr(error, "msg") else error
     return BadInput(f"broken JSON ({cause}).", f"line {line}")
 
 
-def _missing(noun: str, key: str, present: Iterable[str]) -> str:
-    names = list(present)
+def _missing(noun: str, present: Iterable[str], options: ReadOptions) -> str:
+    names, key, option = list(present), options.key, options.key_option
     if not names:
         return f"no {_quoted(key)} {noun} (it has none)."
     usual = (key.lower(), "text", "content", "body", "code", "document", "article")
     likely = [name for wanted in usual for name in names if name.lower() == wanted]
-    advice = f"Pass --key {printable(likely[0])}." if likely else "Name the one with the text in --key."
+    form = "Pass {} {}." if option.startswith("--") else "Set {}={}."
+    advice = (
+        form.format(option, printable(likely[0])) if likely else f"Name the one with the text in {option}."
+    )
     return f"no {_quoted(key)} {noun} (it has {listed(names)}). {advice}"
 
 

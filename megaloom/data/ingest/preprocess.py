@@ -26,6 +26,7 @@ import numpy as np
 from megaloom.core.errors import UserError
 from megaloom.data.corpus.writer import CorpusWriter, token_dtype, write_corpus
 from megaloom.data.ingest import text_cutting
+from megaloom.data.ingest.resumable import Resumable
 from megaloom.data.tokenizers.tokenizer import Tokenizer
 
 _BATCH_CHARACTERS = 2**18
@@ -72,13 +73,22 @@ def preprocess(
     begin: Sequence[int] = (),
     split_sentences: bool = False,
     workers: int | None = None,
+    resumable: Resumable | None = None,
 ) -> None:
-    """Tokenise texts into a corpus. Each document is between `begin` and `eod`. One with no token is left out."""
+    """Tokenise texts into a corpus. Each document is between `begin` and `eod`. One with no token is left out.
+
+    With `resumable`, whose documents the texts must be, it goes on where a killed command stopped.
+    """
     # Sentences are short enough as they are, and must not be cut anywhere else.
     batches = _batches(texts, None if split_sentences else tokenizer)
     results = _encode_in_order(batches, _Encoder(tokenizer, split_sentences), workers or _usable_cores())
-    with write_corpus(output, token_dtype(tokenizer.vocab_size)) as writer, closing(results):
-        if not _write(results, writer, begin, eod):
+    dtype = token_dtype(tokenizer.vocab_size)
+    corpus = write_corpus(output, dtype) if resumable is None else resumable.writing(output, dtype)
+    with corpus as writer, closing(results):
+        for texts_done in _write(results, writer, begin, eod):
+            if resumable is not None:
+                resumable.note(texts_done)
+        if not any(len(lengths) for lengths, _ in writer.entries_from(0)):
             raise UserError("The tokenizer made no token of the input. Check the text and the tokenizer.")
 
 
@@ -105,11 +115,14 @@ def _batches(texts: Iterable[str], cutter: Tokenizer | None) -> Iterator[_Batch]
         yield _Batch(pending, unfinished=False)
 
 
-def _write(results: Iterable[_Encoded], writer: CorpusWriter, begin: Sequence[int], eod: int | None) -> int:
-    """Return the number of documents written."""
-    written = 0
+def _write(
+    results: Iterable[_Encoded], writer: CorpusWriter, begin: Sequence[int], eod: int | None
+) -> Iterator[int]:
+    """Whenever it stands between two documents, it yields how many texts it has written."""
+    texts = 0
     carried = 0  # Tokens already written of a document that is not finished.
     for tokens, lengths, owners, unfinished in results:
+        texts += int(owners[-1]) + (not unfinished)
         if begin:
             filled = np.flatnonzero(lengths)
             firsts = filled[np.diff(owners[filled], prepend=0 if carried else -1) > 0]
@@ -128,8 +141,8 @@ def _write(results: Iterable[_Encoded], writer: CorpusWriter, begin: Sequence[in
             lengths[last_sequences] += 1
         writer.add_tokens(tokens)
         writer.add_entries(lengths, np.diff(last_sequences, prepend=-1))
-        written += len(last_sequences)
-    return written
+        if not unfinished:
+            yield texts
 
 
 def _encode_in_order(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megaloom.data.sampling.order import CorpusSamples, Source
+from megaloom.data.sampling.order import CorpusSamples, Progress, Source
 from megaloom.data.sampling.samples import Passage, SampleFormat
 
 _SURPLUS = 1.005  # A blend's member is built for this many times its share.
@@ -47,8 +47,8 @@ class _ShuffledEpochs:
     def __init__(self, source: Source, wanted: int, sample_format: SampleFormat, seed: int) -> None:
         self.corpus, self._source = source.corpus, source
         self._wanted, self._format, self._seed = wanted, sample_format, seed
-        self._tokens = count_tokens(source, sample_format.shuffles_sentences)
-        self._epochs = max(-(-(wanted * sample_format.stride + sample_format.overlap) // self._tokens), 1)
+        self.tokens = count_tokens(source, sample_format.shuffles_sentences)
+        self._epochs = max(-(-(wanted * sample_format.stride + sample_format.overlap) // self.tokens), 1)
 
     def __len__(self) -> int:
         return self._samples_in(self._epochs)
@@ -66,7 +66,7 @@ class _ShuffledEpochs:
         return Passage.read(self.corpus, pieces)
 
     def _samples_in(self, epochs: int) -> int:
-        return (epochs * self._tokens - self._format.overlap) // self._format.stride
+        return (epochs * self.tokens - self._format.overlap) // self._format.stride
 
     def _units(self) -> tuple[np.ndarray, np.ndarray]:
         """The length of each sequence or document to shuffle, and where it ends in the .bin."""
@@ -108,12 +108,23 @@ class _GreedyBlend:
         if len(self._weights) == 1:
             return 0, position
         wanted, offset = divmod(position, _CHUNK)
+        return self._draws_of(wanted)[offset]
+
+    def taken_before(self, position: int) -> list[int]:
+        if len(self._weights) == 1:
+            return [position]
+        chunk, offset = divmod(position, _CHUNK)
+        members = np.array([member for member, _ in self._draws_of(chunk)[:offset]], np.int64)
+        taken = self._taken_before_chunk[chunk] + np.bincount(members, minlength=len(self._weights))
+        return taken.astype(np.int64).tolist()
+
+    def _draws_of(self, wanted: int) -> list[tuple[int, int]]:
         chunk, draws = self._latest
         while chunk != wanted:
             chunk = min(wanted, len(self._taken_before_chunk) - 1)
             draws = self._draw_chunk(chunk)
         self._latest = chunk, draws
-        return draws[offset]
+        return draws
 
     def _draw_chunk(self, chunk: int) -> list[tuple[int, int]]:
         taken, draws = self._taken_before_chunk[chunk].copy(), []
@@ -137,9 +148,10 @@ class MegatronSamples(CorpusSamples):
         wanted: int,
         seed: int,
         sample_format: SampleFormat,
+        names: Sequence[str] = (),
     ) -> None:
         """Each source must hold a whole passage. `wanted=0` asks for one epoch."""
-        self.seed, self.sample_format = seed, sample_format
+        self.seed, self.sample_format, self._names = seed, sample_format, names
 
         def epochs_of(source: Source, size: int) -> _ShuffledEpochs:
             return _ShuffledEpochs(source, size, sample_format, seed)
@@ -155,10 +167,20 @@ class MegatronSamples(CorpusSamples):
             shares = np.array([len(member) for member in self._members], np.float64)
             total = int(shares.sum())
             self._length = min(wanted, total) if wanted and len(sources) > 1 else total
-        self._blend = _GreedyBlend(_normalised(shares))
+        # One for the loader's thread, and one for the metrics, which lag behind it.
+        self._blend, self._counted = _GreedyBlend(_normalised(shares)), _GreedyBlend(_normalised(shares))
 
     def __len__(self) -> int:
         return self._length
+
+    def source_of(self, number: int) -> str:
+        return str(self.draw(number).corpus.bin_path.with_suffix(""))
+
+    def progress_after(self, samples: int) -> list[Progress]:
+        read = zip(self._names, self._counted.taken_before(samples), self._members, strict=True)
+        return [
+            Progress(name, count * self.sample_format.stride, member.tokens) for name, count, member in read
+        ]
 
     def draw(self, number: int) -> Passage:
         source, item = self._blend[range(self._length)[number]]

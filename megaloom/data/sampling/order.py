@@ -33,14 +33,31 @@ class Source(NamedTuple):
         return range(*self.corpus.document_starts(np.array([documents.start, documents.stop])).tolist())
 
 
+class Progress(NamedTuple):
+    """How far a run has read a source."""
+
+    name: str
+    tokens: int
+    epoch_tokens: int
+
+
 class OrderedSamples(ABC):
     """A data set that is already in training order, so a loader reads items 0, 1, 2, ... as they are."""
 
     order: str
     """Its name in a saved state. A run cannot go on in another."""
+    lanes = 1
+    """Samples whose numbers are this far apart share their work, and so are best made by one process."""
 
     @abstractmethod
     def __getitem__(self, number: int) -> Sample: ...
+
+    @abstractmethod
+    def source_of(self, number: int) -> str | None:
+        """Where a sample comes from, for a reader."""
+
+    @abstractmethod
+    def progress_after(self, samples: int) -> list[Progress]: ...
 
     def state_after(self, samples: int) -> dict[str, Any]:
         """What a resume must know beyond the number of samples consumed."""

@@ -1,14 +1,24 @@
 """`data.order: stream`: an endless blend of sources, each with a counter of its own."""
 
 import copy
-import hashlib
-from collections import Counter
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
-from megaloom.data.sampling.blend import Blend
-from megaloom.data.sampling.order import CorpusSamples, Source
+import numpy as np
+
+from megaloom.data.notices import say
+from megaloom.data.sampling.order import CorpusSamples, Progress, Source
 from megaloom.data.sampling.samples import Passage, SampleFormat
+from megaloom.data.sampling.schedule import Counters, Phase, Schedule, source_keys
 from megaloom.data.sampling.token_stream import TokenStream
+from megaloom.data.texts.source import TextPart
+from megaloom.data.texts.stream import TextStream, quota_for
+
+
+class Member(NamedTuple):
+    name: str
+    label: str
+    part: Source | TextPart
 
 
 class StreamSamples(CorpusSamples):
@@ -17,54 +27,63 @@ class StreamSamples(CorpusSamples):
     order = "stream"
 
     def __init__(
-        self, sources: list[Source], weights: list[float] | None, seed: int, sample_format: SampleFormat
+        self,
+        members: Sequence[Member],
+        phases: Sequence[Phase],
+        seed: int,
+        sample_format: SampleFormat,
+        batch_size: int,
     ) -> None:
-        self.seed, self.sample_format = seed, sample_format
-        self._keys = _source_keys(sources)
-        self._streams = [
-            TokenStream(source, f"{seed} {key}") for source, key in zip(sources, self._keys, strict=True)
-        ]
-        self._blend = Blend(weights or [stream.epoch_tokens for stream in self._streams])
-        recipe = repr((self._keys, self._blend.weights.tolist()))
-        self._blend_id = hashlib.blake2b(recipe.encode(), digest_size=8).hexdigest()
-        # The sample number at which this blend began, and each source's counter of tokens at that point.
-        self._first_sample = 0
-        self._first_tokens: dict[str, int] = {}
+        self.seed, self.sample_format, self._members, self._phases = seed, sample_format, members, phases
+        parts = [member.part for member in members]
+        self._keys = source_keys([content.fingerprint for content, _, _ in parts])
+        self._texts = {key for key, part in zip(self._keys, parts, strict=True) if isinstance(part, TextPart)}
+        self._arrange(*((batch_size, quota_for(sample_format.stride)) if self._texts else (1, 0)))
 
     def draw(self, number: int) -> Passage:
-        if number < self._first_sample:
-            raise IndexError(f"This stream begins at sample {self._first_sample}, after {number}.")
-        source, item = self._blend[number - self._first_sample]
-        stride, width = self.sample_format.stride, self.sample_format.width
-        consumed = self._first_tokens.get(self._keys[source], 0) + item * stride
-        return self._streams[source].sample_after(consumed, stride, width)
+        source, lane, consumed = self._schedule[number]
+        stream, stride, width = self._streams[source], self.sample_format.stride, self.sample_format.width
+        if isinstance(stream, TextStream):
+            return stream.sample_after(lane, consumed, width)
+        return stream.sample_after(consumed, stride, width)
+
+    def source_of(self, number: int) -> str:
+        return self._members[self._schedule[number].source].label
+
+    def progress_after(self, samples: int) -> list[Progress]:
+        read = zip(self._members, self._schedule.totals_after(samples), self._streams, strict=True)
+        return [Progress(member.name, tokens, stream.epoch_tokens) for member, tokens, stream in read]
 
     def state_after(self, samples: int) -> dict[str, Any]:
-        # A source that has left the blend keeps its counter, in case it comes back.
-        tokens = Counter(self._first_tokens)
-        tokens.update(self._tokens_blended(samples))
-        return {"tokens": dict(tokens), "blend": self._blend_id, "blend_start": self._first_sample}
+        totals, by_lane = self._schedule.counters_after(samples)
+        state = {"tokens": totals} | self._schedule.state_after(samples)
+        if self._quota:
+            tokens = {key: counts.tolist() for key, counts in by_lane.items()}
+            state["lanes"] = {"count": self.lanes, "quota": self._quota, "tokens": tokens}
+        return state
 
     def resumed(self, state: dict[str, Any]) -> Self:
-        resumed = copy.copy(self)
-        # The same blend goes on where it was. Another one starts now, from the sources' counters.
-        resumed._first_sample = state["blend_start"] if state["blend"] == self._blend_id else state["samples"]
-        tokens = Counter(state["tokens"])
-        tokens.subtract(resumed._tokens_blended(state["samples"]))
-        resumed._first_tokens = dict(tokens)
+        resumed, by_lane = copy.copy(self), {}
+        if lanes := state.get(
+            "lanes"
+        ):  # The counters only mean something under the sizes that the run began with.
+            resumed._arrange(lanes["count"], lanes["quota"])
+            by_lane = {key: np.array(counts) for key, counts in lanes["tokens"].items()}
+            if self._texts and 2 * self.sample_format.stride > lanes["quota"]:
+                say(
+                    f"warning: this run cuts raw text every {lanes['quota']:,} tokens or so, which suits its first "
+                    "data.seq_length. For longer contexts, start a new run with model.init_from."
+                )
+        resumed._schedule = resumed._schedule.resumed(state, Counters(state["tokens"], by_lane))
         return resumed
 
-    def _tokens_blended(self, samples: int) -> dict[str, int]:
-        taken = self._blend.taken_before(samples - self._first_sample)
-        return dict(zip(self._keys, (taken * self.sample_format.stride).tolist(), strict=True))
-
-
-def _source_keys(sources: list[Source]) -> list[str]:
-    """Sources are known by content, so their counters survive a move or a reordering of data.paths."""
-    copies: Counter[str] = Counter()
-    keys = []
-    for source in sources:
-        fingerprint = source.corpus.fingerprint
-        keys.append(f"{fingerprint}-{copies[fingerprint]}" if copies[fingerprint] else fingerprint)
-        copies[fingerprint] += 1
-    return keys
+    def _arrange(self, lanes: int, quota: int) -> None:
+        self.lanes, self._quota = lanes, quota
+        self._streams = [
+            TextStream(part, f"{self.seed} {key}", lanes, quota)
+            if isinstance(part, TextPart)
+            else TokenStream(part, f"{self.seed} {key}")
+            for (_, _, part), key in zip(self._members, self._keys, strict=True)
+        ]
+        sizes, stride = [stream.epoch_tokens for stream in self._streams], self.sample_format.stride
+        self._schedule = Schedule(self._keys, sizes, self._phases, stride, lanes, self._texts)

@@ -21,7 +21,14 @@ _CURVES = {
     "mfu": "Model FLOPs utilisation",
     "expert_overload": "Load of the busiest expert, over an even share",
     "loss_scale": "Loss scale",
+    "data_wait": "Wait for data, seconds a step",
 }
+_BY_SOURCE = {
+    "tokens_from/": "Tokens from each source",
+    "epochs_of/": "Epochs of each source",
+    "valid_loss_on/": "Validation loss on each source",
+}
+_MAX_SOURCES = 20  # In a chart. The table has all.
 _PHASE_COLOURS = {
     "data": "#9c755f",
     "forward": "#4c78a8",
@@ -60,6 +67,10 @@ def training_charts(runs: Sequence[ReportedRun]) -> Iterator[Chart]:
 
 def run_charts(run: ReportedRun) -> Iterator[Chart]:
     """The charts that can't be overlaid."""
+    names = [source.name for source in run.sources[:_MAX_SOURCES]]
+    for prefix, title in _BY_SOURCE.items():
+        if len(shown := [name for name in names if prefix + name in run.metrics]) > 1:
+            yield Chart(title, _by_source(run, prefix, shown, names))
     experts = [key for key in run.metrics if key.startswith(_EXPERT_LOAD)]
     if experts:
         yield Chart("Expert load, as a multiple of an even share", _expert_load(run, experts))
@@ -87,6 +98,16 @@ def _curves(runs: Sequence[ReportedRun], key: str) -> go.Figure:
     starts_at_zero = not key.startswith("loss")
     figure.update_yaxes(exponentformat="e" if key == "lr" else "SI")
     figure.update_yaxes(rangemode="tozero" if starts_at_zero else "normal", tickformat=".1%" * (key == "mfu"))
+    return figure
+
+
+def _by_source(run: ReportedRun, prefix: str, shown: list[str], names: list[str]) -> go.Figure:
+    figure = _figure("step", hovermode="x unified")
+    for name in shown:
+        steps, values = _thinned(*run.series(prefix + name))
+        mode = "lines+markers" if prefix.startswith("valid") or len(steps) == 1 else "lines"
+        line = {"color": colour_of(names.index(name)), "width": 1.6}
+        figure.add_scatter(x=steps, y=values, name=_plain(name), mode=mode, line=line)
     return figure
 
 

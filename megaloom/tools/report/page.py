@@ -44,7 +44,7 @@ def render(runs: Sequence[ReportedRun]) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"text": printable, "colour": colour_of, "figure": _figure_data}
+    environment.filters |= {"text": printable, "colour": colour_of, "figure": _figure_data, "number": _number}
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         runs=runs,
@@ -69,6 +69,10 @@ def _summary(runs: Sequence[ReportedRun]) -> dict[str, list[str]]:
                 for figure in figures
             ]
     return table
+
+
+def _number(value: float | None, decimals: int) -> str:
+    return "" if value is None else f"{value:,.{decimals}f}" if math.isfinite(value) else "not finite"
 
 
 def _figure_data(chart: Chart) -> object:

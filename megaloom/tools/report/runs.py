@@ -4,8 +4,9 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
@@ -35,6 +36,15 @@ class Timeline(BaseModel):
     """For each rank of the first pipeline, its passes."""
 
 
+class SourceFigures(NamedTuple):
+    """The last that were logged."""
+
+    name: str
+    tokens: float | None
+    epochs: float | None
+    valid_loss: float | None
+
+
 @dataclass(frozen=True)
 class ReportedRun:
     name: str
@@ -48,9 +58,22 @@ class ReportedRun:
         rows = [row for row in self.rows if key in row]
         return [row["step"] for row in rows], [row[key] for row in rows]
 
-    @property
+    @cached_property
     def metrics(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row))
+
+    @cached_property
+    def sources(self) -> list[SourceFigures]:
+        """Those that gave the most tokens come first."""
+        last = {key: value for row in self.rows for key, value in row.items()}
+        prefixes = ("tokens_from/", "epochs_of/", "valid_loss_on/")
+        names = dict.fromkeys(key.partition("/")[2] for key in last if key.startswith(prefixes))
+        # A lone source's loss is logged only as the run's.
+        has_own_files = self.config.get("data.valid_paths", "[]") != "[]"
+        if len(names) == 1 and "valid_loss" in last and not has_own_files:
+            last[f"valid_loss_on/{next(iter(names))}"] = last["valid_loss"]
+        found = (SourceFigures(name, *(last.get(prefix + name) for prefix in prefixes)) for name in names)
+        return sorted(found, key=lambda source: -(source.tokens or 0))
 
 
 def read_runs(folders: Sequence[Path]) -> list[ReportedRun]:

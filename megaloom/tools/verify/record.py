@@ -98,6 +98,7 @@ def _record(job: Job, config: Config, state: ParallelState, findings: watch.Find
         pin_memory=state.device.type == "cuda",
         state=position,
         seed=config.seed,
+        workers=config.data.workers,
     )
     seen: list[Any] = []
     with closing(loader), _watching(trainer, record.steps):

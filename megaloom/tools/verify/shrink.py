@@ -1,7 +1,9 @@
 """Turns a run's config into one that a laptop checks in seconds, and keeps a list of what that changed."""
 
+import glob
 import itertools
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 
 from megaloom.core.errors import UserError
 from megaloom.core.rank_grid import Layout
+from megaloom.data.config import NO_SOURCES
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.corpus.writer import write_corpus
 from megaloom.data.objectives import check_objective
@@ -212,7 +215,7 @@ def _has_own_data(model: ModelProvider) -> bool:
 
 
 def _why_not_own_data(config: Config, small: Config) -> str | None:
-    paths = config.data.conversations or config.data.paths
+    paths = config.data.conversations or [*config.data.paths, *config.data.texts]
     if not paths:
         return None if _has_own_data(config.model) else "data.paths is empty"
     if small.model.vocab_size != config.model.vocab_size:
@@ -222,7 +225,8 @@ def _why_not_own_data(config: Config, small: Config) -> str | None:
     if config.data.conversations and small.data.seq_length < config.data.seq_length:
         return "the conversations may not fit the shorter samples"
     for path in paths:
-        if path != MOCK and not any(Path(path + end).expanduser().exists() for end in ("", ".idx")):
+        names = (path, glob.escape(path), glob.escape(path) + ".idx")
+        if path != MOCK and not any(glob.glob(os.path.expanduser(name), recursive=True) for name in names):
             return f"{path} is not on this machine"
     return None
 
@@ -237,11 +241,10 @@ def _made_up_data(config: Config, scratch: Path) -> dict[str, Any]:
         for _ in range(4 * STEPS * config.train.global_batch_size):
             tokens = random.integers(min(1, vocabulary - 1), vocabulary, random.integers(1, length + 1))
             writer.add_document(np.append(tokens, 0))
-    held_out = {"split": "100,0,0", "valid_paths": [], "test_paths": []}
-    data = {"paths": [str(prefix)], "weights": None, "tokenizer": None, "eod_token": 0, **held_out}
+    data = NO_SOURCES | {"paths": [str(prefix)], "tokenizer": None, "eod_token": 0, "split": "100,0,0"}
     if config.data.conversations:  # Packed, kept apart, and with gaps in the loss.
         data |= dict.fromkeys(("reset_position_ids", "reset_attention_mask", "eod_mask_loss"), True)
-    return data | {"conversations": [], "chat_template": None, "fit_to_template": None, "cache_dir": None}
+    return data
 
 
 def _listed(title: str, config: Config, changes: Changes) -> str:

@@ -36,7 +36,7 @@ def demo_config(overrides: Sequence[str] = ()) -> Config:
     if isinstance(flags.get("model"), dict) and any(flags["model"].get(name) is not None for name in SOURCES):
         return Config.from_dict(flags)  # The demo's shape, tokens and learning rate suit no other model.
     config = Config.from_dict(config_file.merge(_DEMO, flags))
-    if config.data.paths or config.data.conversations:
+    if config.data.paths or config.data.texts or config.data.conversations:
         return config
     prefix, tokenizer = prepare_demo_corpus(Path(f"{config.run_dir}-data"))
     return config.updated(data={"paths": [prefix], "tokenizer": config.data.tokenizer or tokenizer})

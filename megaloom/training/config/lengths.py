@@ -3,22 +3,9 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from typing import Any
 
 UNITS = ("steps", "samples", "tokens")
-
-
-def _read_exponent(value: Any) -> Any:
-    is_short = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
-    return Decimal(value) if is_short else value
-
-
-Count = Annotated[PositiveInt, BeforeValidator(_read_exponent)]
-"""May be written as 3e11."""
-CountOrZero = Annotated[NonNegativeInt, BeforeValidator(_read_exponent)]
 
 
 def check_one_unit(fields: Any, section: str, prefix: str = "") -> None:

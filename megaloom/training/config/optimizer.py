@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from megaloom.core.optimizer.muon import MuonSettings
-from megaloom.core.section import Section
-from megaloom.training.config.lengths import UNITS, BatchPlan, Count, CountOrZero, check_one_unit
+from megaloom.core.section import Count, CountOrZero, Section
+from megaloom.training.config.lengths import UNITS, BatchPlan, check_one_unit
 from megaloom.training.config.train import TrainConfig
 
 Beta = Annotated[float, Field(ge=0, lt=1)]

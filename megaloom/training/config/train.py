@@ -17,9 +17,9 @@ from pydantic import (
 
 from megaloom.core.errors import UserError
 from megaloom.core.kernels.backend import BackendName
-from megaloom.core.section import Section
+from megaloom.core.section import Count, Section
 from megaloom.models.stage_plan import Recompute
-from megaloom.training.config.lengths import UNITS, BatchPlan, Count, check_one_unit, read_steps
+from megaloom.training.config.lengths import UNITS, BatchPlan, check_one_unit, read_steps
 
 
 class RampStage(Section):

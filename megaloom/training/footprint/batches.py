@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from megaloom.data.config import NO_SOURCES
 from megaloom.data.corpus.mock import MOCK
-from megaloom.data.loader import collate, read_samples
 from megaloom.data.objectives import check_objective
+from megaloom.data.reading import collate, read_samples
 from megaloom.models.provider import ModelProvider
 from megaloom.training.config.schema import Config
 from megaloom.training.datasets import open_datasets
@@ -18,9 +19,7 @@ def sample_microbatch(config: Config, size: int | None = None) -> Any:
         return collate(dataset, list(read_samples(dataset, range(size), config.seed)))
 
     check_objective(config.model.objective(), config.data)
-    data: dict[str, Any] = {"paths": [MOCK], "weights": None, "order": "stream"}
-    data |= {"conversations": [], "valid_paths": [], "test_paths": []}
-    data |= {"chat_template": None, "fit_to_template": None, "cache_dir": None}
+    data = NO_SOURCES | {"paths": [MOCK], "order": "stream"}
     if config.data.conversations:
         data |= {"reset_position_ids": True, "reset_attention_mask": True}
     sample = open_datasets(config.updated(data=data)).train[0]

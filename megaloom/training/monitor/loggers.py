@@ -20,6 +20,8 @@ from megaloom.training.monitor.profiling import Profiler
 from megaloom.training.monitor.wandb_logger import WeightsAndBiases
 from megaloom.training.run.folder import METRICS
 
+_NOTABLE_WAIT, _NOTABLE_SHARE = 0.02, 0.05  # Seconds, and of a step's time.
+
 
 def open_loggers(run: Run, chosen: Sequence[Callback] | None) -> list[Callback]:
     """This rank's loggers. `chosen` ones take the place of the console's and TensorBoard's."""
@@ -150,7 +152,10 @@ def _headline(row: Row) -> str:
     if "stand_in" in row:
         return f"loss {row['loss']:.4f} | {DEVICE_NAME}"
     mfu = "" if math.isnan(row["mfu"]) else f" | MFU {row['mfu']:.0%}"
-    return f"loss {row['loss']:.4f} | {row['tokens_per_s']:,.0f} tokens/s{mfu} | {row['memory_gib']:.1f} GiB"
+    line = f"loss {row['loss']:.4f} | {row['tokens_per_s']:,.0f} tokens/s{mfu} | {row['memory_gib']:.1f} GiB"
+    if (wait := row.get("data_wait", 0)) > max(_NOTABLE_WAIT, _NOTABLE_SHARE * row["step_time"]):
+        line += f" | waited {wait:.2f} s a step for data (see data.workers)"
+    return line
 
 
 def _notices(row: Row) -> list[str]:

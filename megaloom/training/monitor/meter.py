@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -16,6 +17,7 @@ from megaloom.core.device.streams import mark_time, seconds_between, synchronize
 from megaloom.core.pipeline.actions import Backward, Forward, Overlapped, Slot, WeightGradient, passes_in
 from megaloom.core.pipeline.executor import Timed
 from megaloom.core.state import ParallelState
+from megaloom.data.loader import TrainLoader
 from megaloom.models.costs import model_flops
 from megaloom.models.provider import ModelProvider
 from megaloom.training.callbacks import Row
@@ -30,13 +32,15 @@ PASSES = {
     Overlapped: "overlapped",
 }
 _PHASES = ("data", *PASSES.values(), "waiting", "gradient sync", "optimizer")
+_SOURCES_IN_EVERY_ROW = 32
 _ROWS_BETWEEN_TIMELINES = 64  # One takes a gather from all ranks, which would slow a large job's every row.
 
 
 class Meter:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, loader: TrainLoader) -> None:
         config, state = trainer.config, trainer.state
-        self._trainer = trainer
+        self._trainer, self._loader = trainer, loader
+        self._waited: float | None = None
         self._is_stand_in, dtype = is_stand_in(state.device), DTYPES[config.train.precision]
         each = math.nan if self._is_stand_in else peak_flops(state.device, dtype)
         self._peak_flops = state.world.size * each
@@ -44,6 +48,8 @@ class Meter:
 
     def count_step(self) -> None:
         self._steps += 1
+        if self._waited is None:  # Nothing could be read ahead of a job's first step.
+            self._waited = self._loader.waited
 
     def row(self, step: int, result: StepResult) -> Row:
         """The loss and norm of `step`, and the speed since the last row. All ranks must call this."""
@@ -52,18 +58,21 @@ class Meter:
         row |= {"grad_norm": result.grad_norm.item(), "lr": result.lr}
         row |= trainer.provider.tally_metrics(result.tallies)
 
-        memory = torch.tensor(peak_memory(state.device), device=state.device)
+        waited_us = round(1e6 * (self._loader.waited - (self._waited or 0)))
+        worst = torch.tensor([peak_memory(state.device), waited_us], device=state.device)
         tokens = torch.tensor(trainer.tokens_seen - self._tokens, device=state.device)
-        comm.all_reduce(memory, state.world, "max").wait()
+        comm.all_reduce(worst, state.world, "max").wait()
         comm.all_reduce(tokens, state.dp).wait()
         token_count, now = tokens.item(), time.perf_counter()
+        (memory, waited_us), self._waited = worst.tolist(), self._loader.waited
         rate = token_count / (now - self._clock)
         costs = {
             "tokens_per_s": rate,
             "step_time": (now - self._clock) / self._steps,
             "tflops": rate * self._flops_per_token / state.world.size / 1e12,
             "mfu": rate * self._flops_per_token / self._peak_flops,
-            "memory_gib": memory.item() / 2**30,
+            "memory_gib": memory / 2**30,
+            "data_wait": waited_us / 1e6 / self._steps,
         }
         row |= dict.fromkeys(costs, math.nan) | {"stand_in": 1} if self._is_stand_in else costs
         if trainer.optimizer.loss_scale is not None:
@@ -84,9 +93,23 @@ class Meter:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leave the time of a `with` block out of the speed."""
-        start = time.perf_counter()
+        start, waited = time.perf_counter(), self._loader.waited
         yield
         self._clock += time.perf_counter() - start
+        if self._waited is not None:
+            self._waited += self._loader.waited - waited
+
+
+def source_metrics(loader: TrainLoader, *, is_milestone: bool) -> Row:
+    """How much each source has given so far. A blend of very many would swell every row, so it waits for one."""
+    tokens: Counter[str] = Counter()
+    sizes = {}
+    for name, taken, size in loader.progress():
+        tokens[name], sizes[name] = tokens[name] + taken, size  # A source may be named twice.
+    if len(tokens) > _SOURCES_IN_EVERY_ROW and not is_milestone:
+        return {}
+    row: Row = {f"tokens_from/{name}": taken for name, taken in tokens.items()}
+    return row | {f"epochs_of/{name}": taken / sizes[name] for name, taken in tokens.items()}
 
 
 class Stopwatch:

@@ -140,7 +140,8 @@ class Checkpointing:
         for line in resume.describe(start, self._trainer):
             print(line, flush=True)
         check_conversations(start.data_position, position := self._loader.state_dict())
-        corpora = {path: name for path, name in inputs.corpora.items() if path in self._config.data.paths}
+        trained = (*self._config.data.paths, *self._config.data.texts)
+        corpora = {path: name for path, name in inputs.corpora.items() if path in trained}
         packings = list(position.get("packings", ()))
         stretch = data_history.Stretch(self._config, start.step, start.data_position, corpora, packings)
         resume.rewind(folder, start, stretch)

@@ -1,16 +1,18 @@
 """Which samples each step of a run reads, also where a resume changed the blend or the batch size."""
 
+import base64
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megaloom.core.checkpoint import Checkpoint, store
+from megaloom.core.checkpoint import Checkpoint, extras, store
 from megaloom.core.errors import UserError
 from megaloom.training.config.lengths import UNITS
 from megaloom.training.config.schema import Config
 from megaloom.training.run import inputs as run_inputs
 from megaloom.training.run.folder import DATA_HISTORY, RunFolder, step_of
+from megaloom.training.run.tokenizer import with_own_tokenizer
 
 _DECIDES_SAMPLES: Any = {"seed": True, "data": True, "train": {"global_batch_size", "batch_ramp", *UNITS}}
 
@@ -24,23 +26,36 @@ class Stretch:
     position: dict[str, Any] | None = None
     """The loader's state after that step."""
     corpora: dict[str, str] = field(default_factory=dict)
-    """The fingerprint that each of `data.paths` had."""
+    """The fingerprint that each of `data.paths` and `data.texts` had."""
     packings: list[str] = field(default_factory=list)
     """Those of the conversations that the run had read by then, the stretch's own included."""
 
     def samples_of(self, step: int) -> range:
         """The positions in the sample order that a step of the stretch reads."""
-        train, consumed = self.config.train, self.position["samples"] if self.position else 0
-        # Earlier stretches may have had other batch sizes.
-        shift, planned = consumed - train.samples_of(self.after_step + 1).start, train.samples_of(step)
-        return range(planned.start + shift, planned.stop + shift)
+        planned = self.config.train.samples_of(step)
+        return range(planned.start + self._ahead, planned.stop + self._ahead)
+
+    @property
+    def loader_state(self) -> dict[str, Any] | None:
+        """The position, with what it takes to find the steps of `data.phases` from there."""
+        return self.position and self.position | {"ahead": self._ahead}
+
+    @property
+    def _ahead(self) -> int:
+        """Earlier stretches may have had other batch sizes."""
+        consumed = self.position["samples"] if self.position else 0
+        return consumed - self.config.train.samples_of(self.after_step + 1).start
 
 
 def continued(folder: RunFolder, source: Path, stretch: Stretch) -> list[str]:
     """The lines of the history in `source`, with `stretch` in the place of whatever was noted from there on."""
     settings = stretch.config.model_dump(mode="json", include=_DECIDES_SAMPLES)
     rows = [row for row in _read(folder, source) if row["after_step"] < stretch.after_step]
-    start = {"after_step": stretch.after_step, "position": stretch.position}
+    # An iterable set's own state may hold more than JSON does.
+    position, files = extras.pack(stretch.position) if stretch.position else (None, {})
+    start: dict[str, Any] = {"after_step": stretch.after_step, "position": position}
+    if files:
+        start["tensors"] = base64.b64encode(files[extras.TENSORS_FILE]).decode()
     inputs = {"corpora": stretch.corpora, "packings": stretch.packings}
     return [json.dumps(row) for row in (*rows, start | {"config": settings} | inputs)]
 
@@ -61,11 +76,15 @@ def stretch_of(config: Config, step: int) -> Stretch:
             "give another run_dir."
         )
     config = config.updated(**row["config"])
-    if changed := run_inputs.changed_corpora(row.get("corpora", {}), run_inputs.fingerprints(config)):
+    now = run_inputs.fingerprints(with_own_tokenizer(config) if config.data.texts else config)
+    if changed := run_inputs.changed_corpora(row.get("corpora", {}), now):
         raise UserError(
             f"{changed[0]} is no longer the corpus that step {step} read. Put that back to see its samples."
         )
-    return Stretch(config, row["after_step"], row["position"], packings=row.get("packings", []))
+    position = row["position"]
+    if "tensors" in row:
+        position = extras.unpack(position, base64.b64decode(row["tensors"]))
+    return Stretch(config, row["after_step"], position, packings=row.get("packings", []))
 
 
 def _read(folder: RunFolder, path: Path) -> list[dict[str, Any]]:

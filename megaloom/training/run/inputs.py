@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache, partial
 from typing import Any
 
 from megaloom.core import comm, hub
@@ -9,6 +10,8 @@ from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.together import on_every_rank, on_first_rank
 from megaloom.core.errors import UserError
 from megaloom.data.corpus.reader import Corpus
+from megaloom.data.texts.encoder import Encoder
+from megaloom.data.texts.source import is_text, open_text, text_files
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.data.tokenizers.tokenizer import Tokenizer
 from megaloom.models.huggingface.usage import Usage
@@ -43,7 +46,8 @@ def settle(config: Config, checkpoint: Checkpoint | None, host: comm.Group) -> R
     tokenizers: list[Tokenizer] = []
 
     def compare() -> dict[str, Any]:
-        corpora.update(fingerprints(config))
+        kept = {} if checkpoint is None else kept_keys(config, checkpoint)
+        corpora.update(fingerprints(config.updated(data=kept) if kept else config))
         if checkpoint is not None:
             _check_corpora(config, checkpoint, corpora)
         if config.data.tokenizer is None:
@@ -51,7 +55,7 @@ def settle(config: Config, checkpoint: Checkpoint | None, host: comm.Group) -> R
             if checkpoint is not None and (own := checkpoint.tokenizer_folder) is not None:
                 tokenizers.append(load_tokenizer(own))
             return {}
-        if kept := {} if checkpoint is None else kept_keys(config, checkpoint):
+        if kept:
             warn(
                 f"data.tokenizer={config.data.tokenizer} no longer gives the tokenizer that the run began with, or its "
                 "chat template, so the run keeps its checkpoint's. To change on purpose, name the new one by "
@@ -78,11 +82,24 @@ def check_conversations(before: dict[str, Any] | None, now: dict[str, Any]) -> N
         )
 
 
+def check_same_sources(position: dict[str, Any], host: comm.Group) -> None:
+    """Given the loader's state. Each rank has listed and probed the files for itself."""
+    if len(ranks := comm.merge_objects({position.get("blend"): host.rank}, host)) > 1:
+        one, other, *_ = sorted(ranks.values())
+        raise UserError(
+            f"Ranks {one} and {other} found different training data under the same names. Give every host the "
+            "same files, and start when none is being added."
+        )
+
+
 def fingerprints(config: Config) -> dict[str, str]:
-    found = {}
-    for path in (*config.data.paths, *config.data.valid_paths, *config.data.test_paths):
+    data, found = config.data, {}
+    held_out, encoder = (*data.valid_paths, *data.test_paths), cache(partial(Encoder, data))
+    texts = {*data.texts, *filter(is_text, () if data.conversations else held_out)}
+    for path in (*data.paths, *data.texts, *held_out):
         with suppress(UserError):  # A provider may read other formats. Opening the data reports the rest.
-            found[path] = Corpus(path).fingerprint
+            source = open_text(path, text_files(path), data, encoder()) if path in texts else Corpus(path)
+            found[path] = source.fingerprint
     return found
 
 
@@ -102,7 +119,7 @@ def _check_commits(mine: dict[str, str], first: dict[str, str], rank: int) -> No
 def _check_corpora(config: Config, checkpoint: Checkpoint, corpora: dict[str, str]) -> None:
     for path in changed_corpora(checkpoint.extras.get("inputs", {}).get("corpora", {}), corpora):
         change = f"The corpus {path} has changed since step {checkpoint.step}"
-        if path not in config.data.paths:
+        if path not in (*config.data.paths, *config.data.texts):
             warn(f"{change}, so its losses can't be compared with the earlier ones.")
             continue
         if config.data.order == "megatron":

@@ -205,7 +205,8 @@ def _has_rolled_back(config: Config, saved: list[Path]) -> bool:
         with suppress(DamagedCheckpoint):
             checkpoint = Checkpoint(path)
             is_known = "resume_from" in checkpoint.config.get("checkpoint", {})
-            return is_known and not any(key.startswith(_EXPERIMENT) for key in _changes(checkpoint, config))
+            changed = _changes(checkpoint, config).keys() - {"data.workers"}
+            return is_known and not any(key.startswith(_EXPERIMENT) for key in changed)
     return False
 
 

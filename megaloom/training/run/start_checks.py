@@ -56,6 +56,7 @@ def _check_counts(config: Config, start: Start, seq_length: int | None) -> None:
     """Samples and tokens are counted from the config, so a schedule would jump if that denied the past."""
     sections = [("train", config.train), ("optimizer", config.optimizer)]
     sections += [("train.batch_ramp", stage) for stage in config.train.batch_ramp]
+    sections += [("data.phases", phase) for phase in config.data.phases]
     given = [f"{name}.{key}" for name, section in sections for key, value in section if value]
     in_tokens = [key for key in given if key.endswith("tokens")]
     if in_tokens and seq_length not in (None, config.data.seq_length):

@@ -58,7 +58,10 @@ def usage_for_job(
     if tokenizer is None or model.objective()["name"] != "next_token":
         return usage
     trained = [path for path, weight in zip(data.paths, data.weights or repeat(1)) if weight]  # noqa: B905
-    if not (frames := _frames_in(trained, tokenizer)):
+    trained = data.paths if data.phases else trained
+    end = tokenizer.eod if data.eod_token is None else data.eod_token
+    of_texts = [Frame(tokenizer.begin, () if end is None else (end,))] * len(data.texts)
+    if not (frames := _frames_in(trained, tokenizer) + of_texts * _PROBED_DOCUMENTS):
         return usage
     begins = [list(frame.before) for frame in frames]
     # More data of another kind doesn't undo what the run has learned so far.

@@ -1,5 +1,5 @@
 import json
-from itertools import groupby
+from itertools import chain, groupby
 
 from megaloom.data import DataConfig, DataRequest
 
@@ -31,7 +31,7 @@ def build(conversations, tokenizer, objective="next_token", **fields):
 def unpack(dataset):
     """Each sequence's ids, and its runs of labels that are in the loss."""
     found = []
-    for sample in getattr(dataset, "packed", dataset):  # The training set has no end.
+    for sample in chain(*getattr(dataset, "sources", [dataset])):  # The training set has no end.
         real = ~sample["padding_mask"]
         assert not sample["loss_mask"][~real].any()
         for document in sample["document_ids"][real].unique():

@@ -179,7 +179,7 @@ def test_a_cache_is_filled_once_and_is_never_stale(tmp_path, folder, monkeypatch
     "fields",
     [
         {"paths": ["corpus"]},
-        {"weights": [1.0]},
+        {"texts": ["a.jsonl"]},
         {"order": "megatron"},
         {"reset_position_ids": False},
         {"reset_attention_mask": False},

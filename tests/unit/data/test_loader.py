@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from megaloom.core.errors import UserError
-from megaloom.data.loader import TrainLoader, collate, evaluation_batches
+from megaloom.data.loader import TrainLoader
+from megaloom.data.reading import collate, evaluation_batches
 from tests.unit.data.helpers import FIXTURES, build
 
 

@@ -112,7 +112,10 @@ def test_split_sentences_keeps_documents_together_through_a_merge(capsys):
     assert facts["end token (sampled)"] == "256"
 
 
-def test_a_failure_leaves_the_older_output_and_nothing_else(capsys):
+def test_a_failure_leaves_the_older_output_and_nothing_else(capsys, monkeypatch):
+    monkeypatch.setattr(
+        "megaloom.data.ingest.resumable._SECONDS_BETWEEN_NOTES", 10**6
+    )  # Or it keeps its work.
     write_jsonl(["old"])
     data("preprocess in.jsonl --tokenizer bytes --output out")
     write_jsonl(["new " * 50_000] * 5 + [5])

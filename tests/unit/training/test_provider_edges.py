@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from megaloom import Config, UserError, pretrain
-from megaloom.data.loader import TrainLoader, read_samples
+from megaloom.data.loader import TrainLoader
+from megaloom.data.reading import read_samples
 from megaloom.models import MLP, Attention, GPTProvider, LlamaProvider
 from megaloom.models.families.registry import BUILT_IN
 from megaloom.training.config.checks import with_model_sizes

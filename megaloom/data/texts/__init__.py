@@ -1,0 +1,1 @@
+"""`data.texts`: raw documents, read from any position and tokenised while training."""
