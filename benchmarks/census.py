@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -81,6 +82,7 @@ def _with_few_layers(keys: dict[str, Any]) -> dict[str, Any]:
     }
     kinds = [value for value in by_layer.values() if value and isinstance(value[0], str)]
     few = min(max([4, *(each.index(kind) + 1 for each in kinds for kind in each)]), depth)
+    few = max(few, (keys.get("attn_layer_offset") or 0) + 1)
     keys |= dict.fromkeys(depths, few) | {name: value[:few] for name, value in by_layer.items()}
     for name, value in keys.items() if depths else ():
         if name == "per_layer_config" and value:
@@ -188,14 +190,19 @@ def on_rank(kind: str, layouts: list[str], scratch: Path) -> None:
             (scratch / name).write_text(outcome)
 
     plain, causes = None, []
+    # Once ranks have joined, transformers saves on the first alone.
     with contextlib.suppress(Exception):
         for number, keys in enumerate(tiny_configs(kind)):
             try:
-                plain = train_plainly(keys, folder := scratch / f"model-{rank}-{number}")
+                plain = train_plainly(
+                    keys, folder := scratch / f"model-{'0' if dist.is_initialized() else rank}-{number}"
+                )
                 break
             except Exception as error:
                 causes.append(" ".join(str(error).split())[:200])
     note("plain", "trains" + " with a plan" * plain["has_plan"] if plain else f"fails {causes[-1:]}")
+    if dist.is_initialized():
+        dist.barrier()
     for layout in layouts if plain else ():
         try:
             check_run(with_model_sizes(config := config_for(folder, layout)), 2)

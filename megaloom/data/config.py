@@ -23,6 +23,7 @@ _NOT_WITH_CONVERSATIONS = {
 NO_SOURCES: dict[str, Any] = {
     **{key: [] for key in ("paths", "texts", "conversations", "valid_paths", "test_paths", "phases")},
     **dict.fromkeys(("weights", "chat_template", "fit_to_template", "cache_dir", "text_key", "skip_bad")),
+    "pack": True,
 }
 """What a tool sets before it puts data of its own in the place of a run's."""
 
@@ -62,7 +63,7 @@ class DataConfig(Section):
     cache_dir: str | None = None
     """For conversations: a folder that keeps their tokens for other ranks and later starts."""
     pack: bool = True
-    """For conversations: put several in a sample. Without it each is padded, as recurrent models from transformers need."""
+    """For conversations: put several in a sample. Without it each has a sample to itself."""
     weights: list[float] | None = None
     """Each source's share of the samples: paths and then texts, or conversations. By default, by size."""
     phases: list[DataPhase] = Field(default=[])
@@ -157,8 +158,8 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _check_keys_of_conversations(self) -> Self:
         if not self.conversations:
-            for name in ("chat_template", "fit_to_template", "cache_dir"):
-                if getattr(self, name) is not None:
+            for name in ("chat_template", "fit_to_template", "cache_dir", "pack"):
+                if getattr(self, name) != type(self).model_fields[name].default:
                     raise ValueError(f"data.{name} is only for data.conversations. Leave it out.")
             return self
         for name, reason in _NOT_WITH_CONVERSATIONS.items():

@@ -93,7 +93,7 @@ class DataRequest:
         )
 
     def _conversations(self) -> Datasets:
-        names, train, valid, test = conversation_sets(self.config, self.vocab_size)
+        names, train, valid, test = conversation_sets(self.config, self.vocab_size, self.processor)
         kept, phases = trained(self._phases(), len(train))
         is_fitted = self.config.fit_to_template is not False
         shuffled = ShuffledConversations(

@@ -1,4 +1,4 @@
-"""Before a model from transformers trains, a shrunken copy takes a step under the job's layout, beside the plain model."""
+"""Before a model from transformers trains, a shrunken copy is compared with the plain one under the job's layout."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from megaloom.core.sharding import spec_of
 from megaloom.core.state import ParallelState
 from megaloom.models.auto import examples
 from megaloom.models.auto.attention import OURS
-from megaloom.models.auto.blueprint import explained
+from megaloom.models.auto.blueprint import Failure, explained
 from megaloom.models.auto.limits import SHARD_INSTEAD
 from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.auto.skeleton import Anatomy
@@ -47,8 +47,8 @@ def check_agreement(config: Config, state: ParallelState) -> float:
     try:
         with explained(f"A shrunken copy of {name} fails{under}"):
             error, where = _compare(trial, state)
-    except UserError as failure:
-        raise UserError(f"{failure} {_way_out(suspects)}" if failure.__cause__ else str(failure)) from failure
+    except Failure as failure:
+        raise UserError(f"{failure} {_way_out(suspects)}") from failure
     if error > TOLERANCE:
         raise UserError(
             f"A shrunken copy of {name} differs from plain transformers{under}: {where} is off by {error:.1e} of its "
@@ -60,7 +60,7 @@ def check_agreement(config: Config, state: ParallelState) -> float:
 def _refuse_options(config: Config, provider: TransformersProvider) -> None:
     if config.train.recompute == "selective" and survey_of(provider.blueprint).reading.attention != OURS:
         raise UserError(
-            f"train.recompute=selective has no effect, since {provider.blueprint.name} keeps its own attention. Use full."
+            f"train.recompute=selective does nothing: {provider.blueprint.name} keeps its own attention. Use full."
         )
     if config.optimizer.name == "muon" and config.optimizer.muon.matrices == "megatron":
         raise UserError("optimizer.muon.matrices=megatron is for megaloom's own families. Leave it out.")

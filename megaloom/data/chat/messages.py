@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from megaloom.core.errors import either
+from megaloom.data.chat import images
 from megaloom.data.ingest.files import BadInput
 from megaloom.data.ingest.formats import listed
 
@@ -142,7 +143,7 @@ def _mend_calls(message: Message, name: str) -> None:
 
 
 def _are_parts(content: Any) -> bool:
-    kinds = (*_TEXT_PARTS, "image", "image_url")
+    kinds = (*_TEXT_PARTS, *images.PART_TYPES)
     return isinstance(content, list) and all(isinstance(x, dict) and x.get("type") in kinds for x in content)
 
 
@@ -162,6 +163,9 @@ def _from_parts(message: Message, name: str) -> list[Message]:
                 result = {"role": "tool", "tool_call_id": number, "content": part.get("content") or ""}
                 result |= {"is_error": True} if part.get("is_error") else {}
                 results += messages_of(result, name, mend=True)
+            case {"type": kind} if kind in images.PART_TYPES:
+                message["content"] += images.MARK
+                message["images"] = [*message.get("images", []), images.source_of(part)]
             case _:
                 raise BadInput(f'the "content" of {name} must be text.')
     return results if results and not message["content"] else [*results, message]

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
+from megaloom.data.chat.images import Picture
 from megaloom.data.chat.messages import REASONING_KEYS, Message, function_of
 from megaloom.data.chat.records import Conversation
 
@@ -21,13 +22,14 @@ class Transcript(NamedTuple):
     """Of characters."""
     numbers: list[int]
     """The messages that are trained in it."""
+    images: Sequence[Picture] = ()
 
 
 def omissions(conversation: Conversation, transcripts: list[Transcript]) -> list[str]:
     """What the template does wrong. An answer belongs in the loss, and any other message before the next answer."""
     found: list[str] = []
     first = 0
-    for text, spans, numbers in transcripts:
+    for text, spans, numbers, _ in transcripts:
         spans = [span for span in spans if span] or spans  # Some templates open a block in every turn.
         is_paired = len(spans) == len(numbers)
         for place, number in enumerate(numbers):

@@ -25,6 +25,7 @@ class ShuffledConversations(OrderedSamples):
         is_fitted: bool,
     ) -> None:
         self.sources, self._names, self._is_fitted = sources, names, is_fitted
+        self.collate_fn = sources[0].collate_fn
         self._epochs = [Reshuffled(source, seed) for source in sources]
         self._keys = source_keys([source.fingerprint for source in sources])
         self._schedule = Schedule(self._keys, [*map(len, sources)], phases)

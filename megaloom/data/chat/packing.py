@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 import numpy as np
 import torch
 
+from megaloom.data.chat.images import StoredImages, collate_with_images
 from megaloom.data.sampling.order import permutation
 
 
@@ -12,12 +13,21 @@ class PackedConversations(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     """The samples depend on nothing but the sequences and the length."""
 
     def __init__(
-        self, ids: np.ndarray, is_answer: np.ndarray, bounds: np.ndarray, seq_length: int, fingerprint: str
+        self,
+        ids: np.ndarray,
+        is_answer: np.ndarray,
+        bounds: np.ndarray,
+        seq_length: int,
+        fingerprint: str,
+        images: StoredImages | None = None,
+        together: bool = True,
     ) -> None:
         """The sequences lie end to end in the first two. `bounds` has where each starts, and then their total."""
         self._ids, self._is_answer, self._bounds, self._length = ids, is_answer, bounds, seq_length
         self.fingerprint, self.tokens = fingerprint, len(ids)
-        homes = pack(np.diff(self._bounds), seq_length)
+        self._images, self.collate_fn = images, None if images is None else collate_with_images
+        lengths = np.diff(self._bounds)
+        homes = pack(lengths, seq_length) if together else permutation(len(lengths), "samples")
         self._members = np.argsort(homes, kind="stable")
         self._firsts = np.concatenate([[0], np.bincount(homes).cumsum()])
 
@@ -48,7 +58,8 @@ class PackedConversations(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             "document_ids": documents,
             "padding_mask": documents == len(members),
         }
-        return {name: torch.from_numpy(values) for name, values in sample.items()}
+        tensors = {name: torch.from_numpy(values) for name, values in sample.items()}
+        return tensors if self._images is None else tensors | self._images.inputs(members, tensors["tokens"])
 
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megaloom.core.errors import UserError
+from megaloom.data.chat.images import Picture, take_images
 from megaloom.data.chat.messages import (
     REASONING_KEYS,
     TRAINING_FLAGS,
@@ -50,7 +51,7 @@ _PARTS = (
 # With these, preference sets mark an answer that a model should avoid.
 _VERDICTS = ("label", "kto_tag", "weight", *TRAINING_FLAGS)
 _NOT_READ = "these keys are not read"
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA = ("video", "videos", "audio", "audios")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Conversation:
     """What else the template is given, such as tools."""
     remarks: Remarks = field(default_factory=dict)
     """What the user should know of how the record was read."""
+    images: list[Picture] = field(default_factory=list)
 
 
 def find_files(inputs: Sequence[str]) -> tuple[list[Path], list[Path]]:
@@ -101,7 +103,7 @@ def _read(path: Path, file: io.BufferedReader, mend: bool) -> Iterator[tuple[Con
             raise item
         record, place = item
         try:
-            conversation = conversation_of(record, mend=mend, is_row=is_table)
+            conversation = conversation_of(record, mend=mend, is_row=is_table, folder=path.parent)
         except BadInput as problem:
             raise BadInput(problem.cause, place) from None
         yield conversation, f"{name}, {place}"
@@ -116,13 +118,15 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def conversation_of(record: Any, *, mend: bool, is_row: bool) -> Conversation:
+def conversation_of(record: Any, *, mend: bool, is_row: bool, folder: Path = Path()) -> Conversation:
     if not isinstance(record, dict):
         raise BadInput(f"a conversation must be a JSON object. {_FORMS}")
     remarks: Remarks = {}
     record = without_nulls(record)
     if mend and (media := [key for key in _MEDIA if record.get(key)]):
-        raise BadInput(f"it has {listed(media)}, and only text is trained. Remove the line, or that key.")
+        raise BadInput(
+            f"it has {listed(media)}, and only text and images are read. Remove the line, or that key."
+        )
     if mend and (marks := [key for key in _VERDICTS if _says_no(key, record.get(key))]):
         raise BadInput(f"its {listed(marks)} marks it as not to be learned. Remove the line, or that key.")
     for pair in (("system", "system_prompt"), ("tools", "functions")):
@@ -149,9 +153,11 @@ def conversation_of(record: Any, *, mend: bool, is_row: bool) -> Conversation:
             'no message of the role "assistant" is there to train on. Add one, or remove the line.'
         )
     messages, variables = context + rest, _variables(record, mend)
+    # Runs that began unfitted passed over what is listed beside the messages.
+    images = [Picture(source, folder) for source in take_images(messages, record if mend else {})]
     if mend:
         messages, variables = without_padding(record, messages, variables, remarks, is_row=is_row)
-    return Conversation(messages, answers, variables, remarks)
+    return Conversation(messages, answers, variables, remarks, images)
 
 
 def _says_no(key: str, value: Any) -> bool:
@@ -194,7 +200,7 @@ def _turns(record: dict[str, Any], remarks: Remarks, mend: bool) -> tuple[list[M
         if wrong := [key for key in keys if not isinstance(record[key], str)]:
             raise BadInput(f'"{wrong[0]}" must be text.')
         # These forms have no standard, so another key may be a part of the task.
-        if others := sorted(record.keys() - {*keys, *_SETTINGS, "history", "id"}):
+        if others := sorted(record.keys() - {*keys, *_SETTINGS, "history", "id", "image", "images"}):
             remarks[_NOT_READ] = others
         asked = "\n\n".join(record[key] for key in keys[:-1] if record[key])
         texts = [*_history(record), asked, record[answer]]

@@ -1,6 +1,7 @@
 """From the `data` section to the data sets of supervised fine-tuning (SFT)."""
 
 import hashlib
+import os
 import time
 from array import array
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from megaloom.core.errors import UserError
 from megaloom.data.chat.cache import Contents, cached, key_of
+from megaloom.data.chat.images import Processor, StoredImages
 from megaloom.data.chat.messages import Remarks
 from megaloom.data.chat.omissions import Transcript
 from megaloom.data.chat.packing import PackedConversations
@@ -28,6 +30,7 @@ from megaloom.data.tokenizers.load import load_tokenizer
 
 _PURPOSES = ("training", "validation", "testing")
 _ARRAYS = ("ids", "is_answer", "bounds")
+_IMAGE_ARRAYS = ("image_content", "image_bounds", "first_images")
 _BATCH_CHARACTERS = 2**20
 _PROGRESS_SECONDS = 30
 _NAMES_KEPT = 20
@@ -53,6 +56,12 @@ class _Part:
     def __init__(self, vocab_size: int, seq_length: int) -> None:
         self.ids, self.bounds = array("H" if vocab_size <= 2**16 else "I"), array("q", [0])
         self.is_answer, self.account, self._seq_length = bytearray(), _Account(), seq_length
+        self.image_content, self.image_bounds, self.first_images = (
+            bytearray(),
+            array("q", [0]),
+            array("q", [0]),
+        )
+        self._image_digests = bytearray()
 
     def add(self, encoded: list[Encoded], place: str, remarks: Remarks) -> None:
         account, length = self.account, max(len(sequence.ids) for sequence in encoded)
@@ -70,6 +79,12 @@ class _Part:
             self.ids.extend(sequence.ids)
             self.is_answer += sequence.is_answer
             self.bounds.append(len(self.ids))
+            for image in sequence.images:
+                self.image_content += image.stored()
+                self.image_bounds.append(len(self.image_content))
+                # By the record's own spelling, so that moving the folder changes nothing.
+                self._image_digests += hashlib.blake2b(os.fsencode(image.source), digest_size=8).digest()
+            self.first_images.append(len(self.image_bounds) - 1)
             account.answer_tokens += sequence.is_answer.count(1, 1)  # Nothing predicts the first.
 
     def fingerprint(self) -> str:
@@ -77,6 +92,7 @@ class _Part:
         digest = hashlib.blake2b(str(self._seq_length).encode(), digest_size=8)
         for name in _ARRAYS:
             digest.update(getattr(self, name))
+        digest.update(self._image_digests)
         return digest.hexdigest()
 
 
@@ -87,12 +103,14 @@ class ConversationSets(NamedTuple):
     test: dict[str, PackedConversations]
 
 
-def conversation_sets(config: DataConfig, vocab_size: int) -> ConversationSets:
+def conversation_sets(
+    config: DataConfig, vocab_size: int, processor: Processor | None = None
+) -> ConversationSets:
     """Every rank gets the same samples, with no communication.
 
     With weights, each entry of `data.conversations` is a source that is split and packed by itself.
     """
-    chat, entries = _open_format(config, vocab_size), config.conversations
+    chat, entries = _open_format(config, vocab_size, processor), config.conversations
     is_blend = len(entries) > 1 and bool(config.weights or config.phases)
     names = entry_names(entries) if is_blend or len(entries) == 1 else ["conversations"]
     sets = ConversationSets(names, [], {}, {})
@@ -123,7 +141,14 @@ def _packed(config: DataConfig, chat: ChatFormat, whose: str) -> list[PackedConv
         arrays, notes = _tokenise(files, chat, config)
     else:
         shares = split_shares(config.split)
-        settings = (config.seq_length, shares, files, chat.fits, chat.tokenizer._saved_files())
+        settings = (
+            config.seq_length,
+            shares,
+            files,
+            chat.fits,
+            chat.tokenizer._saved_files(),
+            _tokens_for_images(chat.processor),
+        )
         arrays, notes = cached(
             Path(config.cache_dir).expanduser(),
             lambda: key_of(chain(*files.values()), settings),
@@ -134,9 +159,17 @@ def _packed(config: DataConfig, chat: ChatFormat, whose: str) -> list[PackedConv
         _PURPOSES, (None, *[*files.values()][1:]), notes, strict=True
     ):
         ids, is_answer, bounds = (arrays[f"{purpose}_{kind}"] for kind in _ARRAYS)
-        sets.append(PackedConversations(ids, is_answer, bounds, config.seq_length, name))
+        stored = (arrays[f"{purpose}_{kind}"] for kind in _IMAGE_ARRAYS)
+        images = None if chat.processor is None else StoredImages(chat.processor, *stored)
+        name += "" if config.pack else "-apart"
+        sets.append(PackedConversations(ids, is_answer, bounds, config.seq_length, name, images, config.pack))
         _report(purpose, "" if own_files else whose, _Account(**account), sets[-1], config.seq_length)
     return sets
+
+
+def _tokens_for_images(processor: Processor | None) -> list[str]:
+    """Its settings show in what it makes of a few sizes."""
+    return [processor.text_for(size) for size in ((40, 40), (500, 300), (3000, 4000))] if processor else []
 
 
 def _files(config: DataConfig, key: str) -> list[Path]:
@@ -167,7 +200,7 @@ def _tokenise(files: dict[str, list[Path]], chat: ChatFormat, config: DataConfig
     arrays = {
         f"{purpose}_{name}": np.asarray(getattr(part, name))
         for purpose, part in zip(_PURPOSES, parts, strict=True)
-        for name in _ARRAYS
+        for name in (*_ARRAYS, *_IMAGE_ARRAYS)
     }
     return arrays, [(asdict(part.account), part.fingerprint()) for part in parts]
 
@@ -199,16 +232,17 @@ def _report(
         )
 
 
-def _open_format(config: DataConfig, vocab_size: int) -> ChatFormat:
+def _open_format(config: DataConfig, vocab_size: int, processor: Processor | None) -> ChatFormat:
     if config.tokenizer is None:
         raise UserError("data.conversations needs a tokenizer. Set data.tokenizer.")
-    tokenizer = load_tokenizer(config.tokenizer, chat_template=config.chat_template)
+    template = config.chat_template or (processor.chat_template if processor else None)
+    tokenizer = load_tokenizer(config.tokenizer, chat_template=template)
     if tokenizer.vocab_size > vocab_size:
         raise UserError(
             f"model.vocab_size={vocab_size} is below the {tokenizer.vocab_size} tokens of "
             f"data.tokenizer={config.tokenizer}. Use a tokenizer that fits the model."
         )
-    return ChatFormat(tokenizer, fit=config.fit_to_template is not False)
+    return ChatFormat(tokenizer, fit=config.fit_to_template is not False, processor=processor)
 
 
 def _purposes(shares: Sequence[float]) -> Iterator[int]:

@@ -13,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from megaloom.core.errors import UserError, either
+from megaloom.data.chat.images import in_parts
 from megaloom.data.chat.messages import JsonText, Message
 from megaloom.data.ingest.files import BadInput
 from megaloom.data.text_encoding import printable
@@ -25,7 +26,9 @@ _TODAY = datetime(2025, 1, 1)  # Samples must not depend on the day of a run or 
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, str], takes_parts: bool = False) -> None:
+        """A processor's template `takes_parts`: it gets each content as a list of texts and images."""
+        self._takes_parts = takes_parts
         self._source, self._defaults = source, {"tools": None, "documents": None, **tokens}
         try:
             self._template = _environment().from_string(source)
@@ -68,6 +71,7 @@ class ChatTemplate:
     def _run(
         self, messages: list[Message], variables: Mapping[str, Any], as_prompt: bool, marks: tuple[str, str]
     ) -> str:
+        messages = [*map(in_parts, messages)] if self._takes_parts else messages
         ours = {"messages": messages, "add_generation_prompt": as_prompt, _MARKS: marks}
         try:
             return self._template.render({**self._defaults, **variables, **ours})
@@ -76,7 +80,9 @@ class ChatTemplate:
             raise BadInput(f"the chat template can't render this conversation: {cause}.") from None
 
 
-def chat_template_of(tokenizer: LibraryTokenizer, *, for_tools: bool = False) -> ChatTemplate:
+def chat_template_of(
+    tokenizer: LibraryTokenizer, *, for_tools: bool = False, takes_parts: bool = False
+) -> ChatTemplate:
     """The one that transformers would choose."""
     templates = tokenizer.chat_templates
     source = templates.get("tool_use" if for_tools and "tool_use" in templates else "default")
@@ -86,7 +92,7 @@ def chat_template_of(tokenizer: LibraryTokenizer, *, for_tools: bool = False) ->
         )
     if not isinstance(source, str) or not source.strip():
         raise UserError("The tokenizer has no chat template. Set data.chat_template to a Jinja file.")
-    return ChatTemplate(source, tokenizer.named_tokens)
+    return ChatTemplate(source, tokenizer.named_tokens, takes_parts)
 
 
 class _Generation(Extension):

@@ -4,12 +4,14 @@ Answers are found by position and never by searching, since a user may quote any
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import NamedTuple
 
 from megaloom.core.errors import UserError
 from megaloom.data.chat.fitting import forms_of
+from megaloom.data.chat.images import MARK, Picture, Processor, spelled_out
 from megaloom.data.chat.messages import Message, Remarks
 from megaloom.data.chat.omissions import END_OF_THOUGHT, Transcript, omissions, tagged
 from megaloom.data.chat.records import Conversation
@@ -17,6 +19,7 @@ from megaloom.data.chat.remarks import remarks_on
 from megaloom.data.chat.template import ChatTemplate, chat_template_of
 from megaloom.data.ingest.files import BadInput
 from megaloom.data.ingest.formats import listed
+from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.tokenizer import LibraryTokenizer, Tokenizer
 
 _STAND_IN = "megaloom7stand3in"
@@ -28,6 +31,7 @@ _Method = Callable[[ChatTemplate, Conversation], list[Transcript]]
 class Encoded(NamedTuple):
     ids: list[int]
     is_answer: bytearray
+    images: Sequence[Picture] = ()
 
 
 class Ending(NamedTuple):
@@ -44,17 +48,18 @@ class Ending(NamedTuple):
 class ChatFormat:
     """A tokenizer with its chat templates."""
 
-    def __init__(self, tokenizer: Tokenizer, *, fit: bool = True) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, fit: bool = True, processor: Processor | None = None) -> None:
         """Without `fit`, a template gets the records as they are, and its text is not checked."""
         if not isinstance(tokenizer, LibraryTokenizer):
             raise UserError(
                 "Conversations need a tokenizer.json, since SentencePiece would spell out the template's special "
                 "tokens. Load the tokenizer with transformers' AutoTokenizer and save it again, which writes one."
             )
-        self.tokenizer, self.fits = tokenizer, fit
+        self.tokenizer, self.fits, self.processor = tokenizer, fit, processor
         self._sound_shapes: set[str] = set()
-        self._template = chat_template_of(tokenizer)
-        self._tool_template = chat_template_of(tokenizer, for_tools=True)
+        self._template = chat_template_of(tokenizer, takes_parts=processor is not None)
+        self._tool_template = chat_template_of(tokenizer, for_tools=True, takes_parts=processor is not None)
+        self._check_takes_parts()
         self._endings = {one: self._find_ending(one) for one in (self._template, self._tool_template)}
         self.end_of_turn = self._endings[self._template].token
         stops = {self.end_of_turn, tokenizer.eod}
@@ -78,8 +83,43 @@ class ChatFormat:
                     f'it has "{name}", which the chat template would leave out. Remove them, or give a template '
                     "that writes them in data.chat_template."
                 )
+        if conversation.images and self.processor is None:
+            raise BadInput(
+                "it has an image, and the model takes only text. For one with a vision tower, set "
+                "model.provider=transformers."
+            )
         form, transcripts = self._fitted(template, conversation)
-        return transcripts, form.remarks | remarks_on(conversation, template, transcripts, self._stops)
+        remarks = form.remarks | remarks_on(conversation, template, transcripts, self._stops)
+        return [self._with_images(each, conversation) for each in transcripts], remarks
+
+    def _with_images(self, transcript: Transcript, conversation: Conversation) -> Transcript:
+        if (processor := self.processor) is None:
+            return transcript
+        asked = conversation.messages[: transcript.numbers[-1]]
+        needed = sum((message.get("content") or "").count(MARK) for message in asked)
+        if (count := transcript.text.count(processor.placeholder)) not in (needed, len(conversation.images)):
+            raise BadInput(
+                f"it has {len(conversation.images)} images, but its text has {printable(processor.placeholder)} "
+                f"{count} times. Give each image as a part, and keep that token out of the text."
+            )
+        images = conversation.images[:count]
+        fillings = [processor.text_for(image.size()) for image in images]
+        text, answers = spelled_out(transcript.text, transcript.answers, fillings, processor.placeholder)
+        return Transcript(text, answers, transcript.numbers, images)
+
+    def _check_takes_parts(self) -> None:
+        """A template for text would write the list of parts as Python prints it."""
+        with suppress(BadInput):  # The first record shows that better.
+            text = (
+                self._template.render([{"role": "user", "content": MARK + _STAND_IN}], {})
+                if self.processor
+                else ""
+            )
+            if self.processor and (self.processor.placeholder not in text or f"'{_STAND_IN}'" in text):
+                raise UserError(
+                    "The chat template writes no images. Give the processor's in data.chat_template, or set "
+                    "model.images=false."
+                )
 
     def _fitted(
         self, template: ChatTemplate, conversation: Conversation
@@ -123,7 +163,7 @@ class ChatFormat:
                 if begins_before and ids[first] in self.tokenizer.control_ids:
                     first += 1  # A header's token that has swallowed the white space after it.
                 is_answer[first:stop] = b"\1" * (stop - first)
-            encoded.append(Encoded(ids, is_answer))
+            encoded.append(Encoded(ids, is_answer, transcript.images))
         return encoded
 
     def _hidden_omissions(self, method: _Method, template: ChatTemplate, form: Conversation) -> list[str]:

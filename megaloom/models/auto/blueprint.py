@@ -16,6 +16,10 @@ from megaloom.models.huggingface.folder import Folder
 _NOT_FINITE = "__float__"  # transformers' way to keep infinity in JSON
 
 
+class Failure(UserError):
+    """transformers has raised an error."""
+
+
 def library(module: str | None = None) -> Any:
     """transformers, or one of its modules."""
     try:
@@ -112,7 +116,7 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # A model's code may raise anything.
         cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise UserError(f"{what} ({type(error).__name__}: {cause}).") from error
+        raise Failure(f"{what} ({type(error).__name__}: {cause}).") from error
     finally:
         logging.set_verbosity(level)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megaloom.core.randomness import derive_seed
 from megaloom.models.auto.blueprint import Blueprint
-from megaloom.models.auto.images import Processor
+from megaloom.models.auto.images import Processor, per_token
 from megaloom.models.auto.shrinking import TEXT_IDS, renamed_ids
 
 Document = dict[str, Tensor]
@@ -42,14 +42,6 @@ def example_image(blueprint: Blueprint, number: int = 0) -> Document | None:
     inputs, ids = Processor.of(blueprint).alone(Image.fromarray(pixels.numpy())), renamed_ids(blueprint)
     as_text = {each: TEXT_IDS[each % len(TEXT_IDS)] for each in inputs["input_ids"][0].tolist()}
     return inputs | {"input_ids": inputs["input_ids"].apply_((as_text | ids).__getitem__)}
-
-
-def per_token(inputs: Document) -> list[str]:
-    return [
-        name
-        for name, each in inputs.items()
-        if name.endswith("ids") and each.shape == inputs["input_ids"].shape
-    ]
 
 
 def length_of(inputs: Document) -> int:

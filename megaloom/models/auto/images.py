@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
+from unittest import mock
 
+import torch
 from torch import Tensor
 
 from megaloom.core.errors import UserError
 from megaloom.models.auto.blueprint import Blueprint, explained, library, local_files
+
+_USUAL_SIZE = 64, 64
 
 
 @dataclass(frozen=True)
@@ -35,29 +39,68 @@ class Processor:
         return template.get("default") if isinstance(template, dict) else template
 
     def alone(self, image: Any) -> dict[str, Tensor]:
-        return self.inputs(self.placeholder, [image])
+        """All that the model takes for a text of nothing but this image."""
+        return self._process([image])
 
-    def text_for(self, image: Any) -> str:
-        """What takes the place of its placeholder."""
-        return _load(self).tokenizer.decode(
-            self.alone(image)["input_ids"][0], clean_up_tokenization_spaces=False
-        )
+    def text_for(self, size: tuple[int, int]) -> str:
+        """What takes the place of an image's placeholder."""
+        return _text_for(self, size)
 
-    def inputs(self, text: str, images: Sequence[Any]) -> dict[str, Tensor]:
-        with explained(f"The processor of {self.files} fails"):
-            made = _load(self)(
-                text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt"
-            )
+    def tensors(self, images: Sequence[Any]) -> dict[str, Tensor]:
+        made = self._process(images)
+        return {name: each for name, each in made.items() if name not in per_token(made)}
+
+    def token_fields(self, tokens: Tensor) -> dict[str, Tensor]:
+        """Such as `token_type_ids`, which says which tokens stand for an image."""
+        ids, fields = (example := _example(self, _USUAL_SIZE))["input_ids"], {}
+        for name in set(per_token(example)) - {"input_ids"}:
+            fields[name] = torch.zeros_like(tokens)
+            for token, value in set(zip(ids[0].tolist(), example[name][0].tolist(), strict=True)):
+                fields[name][tokens == token] = value
+        return fields
+
+    def _process(self, images: Sequence[Any]) -> dict[str, Tensor]:
+        options = {"add_special_tokens": False, "return_tensors": "pt"}
+        try:
+            made = _load(self)(text=[self.placeholder * len(images)], images=[list(images)], **options)
+        except (ValueError, TypeError) as error:
+            sizes = ", ".join(f"{image.width} × {image.height}" for image in images)
+            raise UserError(f"The processor of {self.files} refuses images of {sizes}: {error}") from None
         return {
             name: each for name, each in made.items() if isinstance(each, Tensor) and name != "attention_mask"
         }
 
 
+def per_token(inputs: dict[str, Tensor]) -> list[str]:
+    """The names of those that have a value for each token."""
+    return [
+        name
+        for name, each in inputs.items()
+        if name.endswith("ids") and each.shape == inputs["input_ids"].shape
+    ]
+
+
+@lru_cache(maxsize=1)
+def _example(processor: Processor, size: tuple[int, int]) -> dict[str, Tensor]:
+    from PIL import Image
+
+    return processor.alone(Image.new("RGB", size))
+
+
+@lru_cache(maxsize=2**14)
+def _text_for(processor: Processor, size: tuple[int, int]) -> str:
+    ids = _example(processor, size)["input_ids"][0]
+    return _load(processor).tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
 @lru_cache
 def _load(processor: Processor) -> Any:
     transformers, folder = library(), local_files(processor.files)
-    with explained(f"The processor of {processor.files} can't be loaded"):
-        loaded = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=processor.runs_code)
+    # A processor's part for video needs torchvision, which a run on images can do without.
+    options = {"trust_remote_code": processor.runs_code, "video_processor": False}
+    unchecked = mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class")
+    with explained(f"The processor of {processor.files} can't be loaded"), unchecked:
+        loaded = transformers.AutoProcessor.from_pretrained(folder, **options)
     if not hasattr(loaded, "image_processor") or not getattr(loaded, "image_token", None):
         raise UserError(f"{processor.files} has no processor for images among text.")
     return loaded

@@ -87,7 +87,7 @@ def open_cuts(blueprint: Blueprint) -> list[int]:
 def _check_plan(blueprint: Blueprint, tp: int) -> None:
     skeleton = skeleton_of(blueprint)
     styles = {path: skeleton.style(path) for path, _ in skeleton.in_layers()}
-    if not any(styles.values()):
+    if not any(styles.values()) and not skeleton.experts:
         raise UserError(
             f"{blueprint.name} has no plan for parallel.tp in transformers. Use tp 1: {SHARD_INSTEAD}."
         )

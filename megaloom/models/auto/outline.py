@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from megaloom.core.torch_private import disable_current_modes
-from megaloom.models.auto import examples
 from megaloom.models.auto.attention import Pattern, attending
 from megaloom.models.auto.blueprint import Blueprint, explained
 from megaloom.models.auto.calls import model_arguments, split_stream
@@ -54,7 +53,7 @@ def outline_of(blueprint: Blueprint) -> Outline:
             sizes[2::2] *= -1
             probe = sizes.view(_SEQUENCES, _LENGTH, 1).repeat(1, 1, skeleton.head.out_features)
             model.get_output_embeddings().forward = lambda _: probe.clone()
-        rows = {"input_ids": examples.document(_LENGTH, 0)["input_ids"].repeat(_SEQUENCES, 1)}
+        rows = {"input_ids": torch.arange(_LENGTH).repeat(_SEQUENCES, 1) % skeleton.text_config.vocab_size}
         try:
             with attending(Pattern(None, None)):  # type: ignore[arg-type]
                 logits = model(**model_arguments(rows, None, False)).logits

@@ -132,7 +132,7 @@ class TransformersProvider(ModelProvider):
         return sum(by_token) * length * _IMAGE_SHARE
 
     def _possible_cuts(self, cuts: list[int], is_given: bool) -> list[int]:
-        allowed = limits.open_cuts(self.blueprint)
+        allowed = limits.open_cuts(self.blueprint) or cuts  # With none, `check_run` refuses a pipeline.
         if is_given and (closed := [cut for cut in cuts if cut not in allowed]):
             raise UserError(
                 f"parallel.layers_per_stage begins a stage at layer {closed[0]}, which needs more of the layers before "

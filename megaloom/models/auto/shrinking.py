@@ -124,7 +124,7 @@ class _Section:
         if _is_id(name):
             return self._ids.get(value, value)
         if "vocab" in name:
-            return min(value, VOCABULARY)
+            return value if name.startswith("type_") else VOCABULARY
         if _REACH.fullmatch(name):
             return WINDOW if value < splits.length else value
         if _WINDOW.fullmatch(name):

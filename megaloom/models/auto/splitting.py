@@ -75,7 +75,9 @@ class Splitting:
             if type(module) in self._linear_kinds and style != _PARTIAL and (style or not is_router):
                 self.adopt_all(module, self._linear(name, module, style))
             for attribute, parameter in module.named_parameters(recurse=False):
-                by_rows = self._skeleton.style(f"{name}.{attribute}") == "colwise"
+                by_rows = (
+                    style != "moe_tp_experts" and self._skeleton.style(f"{name}.{attribute}") == "colwise"
+                )
                 how: Any = (
                     {"split": 0} if by_rows else {"used_on": "sharded" if style == _PARTIAL else "residual"}
                 )

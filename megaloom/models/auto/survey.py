@@ -17,9 +17,10 @@ from megaloom.core.randomness import all_seeded
 from megaloom.core.torch_private import disable_current_modes
 from megaloom.models.auto import examples
 from megaloom.models.auto.attention import OURS, Pattern, attending
-from megaloom.models.auto.blueprint import Blueprint, explained, set_attention
+from megaloom.models.auto.blueprint import Blueprint, Failure, explained, set_attention
 from megaloom.models.auto.calls import Reading, model_arguments, split_stream, stream_of, with_stream
 from megaloom.models.auto.dependencies import Following, Origins
+from megaloom.models.auto.images import Processor
 from megaloom.models.auto.shrinking import shrunk
 from megaloom.models.auto.skeleton import Anatomy
 
@@ -29,15 +30,14 @@ _NOISE = 0.05
 
 @contextmanager
 def apart_from_the_run(blueprint: Blueprint) -> Iterator[None]:
-    way_out = "Give the sizes that it needs in model.shrunken_config"
-    try:
-        with disable_current_modes(), torch.device("cpu"), all_seeded("survey"):
+    """For the work on a shrunken copy."""
+    way_out = "If its sizes don't fit together, give others in model.shrunken_config."
+    with disable_current_modes(), torch.device("cpu"), all_seeded("survey"):
+        try:
             with explained(f"transformers can't run {blueprint.name}"):
                 yield
-    except UserError as error:
-        if "shrunken" in str(error) or error.__cause__ is None:
-            raise
-        raise UserError(f"A shrunken copy of the model fails. {error} {way_out}.") from error
+        except Failure as error:
+            raise UserError(f"A shrunken copy of the model fails. {error} {way_out}") from None
 
 
 def plain_model(small: Blueprint, dtype: torch.dtype = torch.float32) -> Any:
@@ -66,6 +66,8 @@ class Survey:
     """How many rows each matrix outside the layers multiplies, for each token that stands for an image."""
 
     def __init__(self, blueprint: Blueprint) -> None:
+        if blueprint.with_images:
+            Processor.of(blueprint).placeholder  # noqa: B018  What goes wrong here is no matter of shrinking.
         with apart_from_the_run(blueprint), torch.no_grad():
             self._small = shrunk(blueprint)
             self._anatomy = Anatomy(plain_model(self._small).eval())
