@@ -38,6 +38,7 @@ HOMES = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "pin_memory": "torch.utils.data._utils.pin_memory:pin_memory",
+    "data_worker": "torch.utils.data._utils.worker:",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "DisableTorchFunctionSubclass": "torch:_C.DisableTorchFunctionSubclass",
     "DispatchKeySet": "torch:_C.DispatchKeySet",
@@ -112,6 +113,11 @@ def __getattr__(name: str) -> Any:
         return globals().setdefault(name, pkgutil.resolve_name(HOMES[name]))
     except (ImportError, AttributeError) as error:
         raise ImportError(f"This release of torch has no {path_of(name)}, which megaloom needs.") from error
+
+
+def forget_being_a_worker() -> None:
+    """In a DataLoader's worker, `get_worker_info()` gives None from now on."""
+    __getattr__("data_worker")._worker_info = None
 
 
 def path_of(name: str) -> str:

@@ -1,5 +1,6 @@
 """`data.workers`: processes that each run an iterator ahead, through torch's DataLoader."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -7,6 +8,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -14,16 +16,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from megaloom.core.errors import UserError
+from megaloom.core.torch_private import forget_being_a_worker
 
 # A scheduler sends these to all of a job's processes, and the rank needs its data until it has saved.
 _FOR_THE_RANK = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Workers:
-    """Each has a DataLoader of its own, since a shared one would choose which worker makes what.
-
-    A data set also sees only one worker then, and so does not shard itself.
-    """
+    """Each has a DataLoader of its own, since a shared one would choose which worker makes what."""
 
     def __init__(self, jobs: Sequence[Callable[[], Iterator[Any]]], depth: int) -> None:
         """Forks, so that a data set need not be picklable."""
@@ -58,6 +58,8 @@ class _Job(IterableDataset[bytes]):
 
     def __iter__(self) -> Iterator[bytes]:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads did not survive the fork.
+        # Or a data set might shard or seed itself otherwise, and torch would stack batches in shared memory.
+        forget_being_a_worker()
         for number in _FOR_THE_RANK:
             signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=self._end_with_rank, daemon=True).start()
@@ -75,9 +77,22 @@ class _Job(IterableDataset[bytes]):
         os._exit(0)
 
 
+def _tensor_of(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            with suppress(TypeError, RuntimeError):  # numpy has no bf16, for one.
+                return _tensor_of, (value.numpy().copy(),)  # Many times as fast as torch's own way.
+        return NotImplemented
+
+
 def _pickled(item: Any) -> bytes:
     try:
-        return pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+        _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(item)
+        return buffer.getvalue()
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UserError(
             f"A batch can't be sent from a worker ({error}). Make it of tensors and of classes that can be "

@@ -10,9 +10,9 @@ from megaloom.data.corpus.reader import Corpus, CorpusIndex
 
 
 class MemoryCorpus(Corpus):
-    def __init__(self, name: str, tokens: np.ndarray, bounds: np.ndarray) -> None:
+    def __init__(self, name: Path, tokens: np.ndarray, bounds: np.ndarray) -> None:
         """`bounds` has where each document starts, and then their total."""
-        self.bin_path = self.idx_path = Path(name)
+        self.bin_path = self.idx_path = name
         self._tokens, self._bounds = tokens, bounds
         self.dtype, self.num_tokens = tokens.dtype, len(tokens)
         self.num_sequences = self.num_documents = len(bounds) - 1

@@ -17,7 +17,7 @@ from megaloom.core.errors import UserError
 from megaloom.data.text_encoding import printable
 
 CHUNK = 2**16
-_READ = 2048  # Small, since zlib and zstandard expand each read in one piece.
+_READ = 2048  # Small, since zlib and zstandard expand each read in one piece. Raw text's order rests on it.
 _AGAIN = "Copy or download it again."
 CUT_OFF = f"the archive is cut off here. {_AGAIN}"
 

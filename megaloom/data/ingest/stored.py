@@ -94,16 +94,19 @@ def _find_at_url(url: str, suffixes: Collection[str]) -> tuple[list[InputFile], 
         files = []
     if not files:
         raise UserError(f"No file or folder matches {printable(url)}.")
-    store, path = urls.open_store(url)
-    folder = store.unstrip_protocol(path.rstrip("/")) + "/"
-    if glob.has_magic(path) or not files[0].name.startswith(folder):
+    depth = len(_parts(url))
+    if glob.has_magic(url) or len(_parts(files[0].name)) <= depth:
         return files, []
-    # In the order of a folder on a disk, so that a copy is the same source.
-    files.sort(key=lambda file: file.name.split("/"))
-    files = [file for file in files if "/." not in file.name[len(folder) - 1 :]]
+    # A folder, in the order of one on a disk, so that a copy is the same source.
+    files = [file for file in files if not any(part.startswith(".") for part in _parts(file.name)[depth:])]
+    files.sort(key=lambda file: _parts(file.name))
     if not (kept := [file for file in files if format_suffix(file.name) in suffixes]):
         raise UserError(f"{printable(url)} holds no {either(suffixes)} file. Name other files with a glob.")
     return kept, sorted({file.name for file in files} - {file.name for file in kept})
+
+
+def _parts(url: str) -> list[str]:
+    return url.partition("://")[2].strip("/").split("/")
 
 
 def _local(name: str, status: os.stat_result) -> InputFile:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,6 @@ class Encoder:
                 tokens.fromlist(ids)
         return True
 
-    def passage(self, name: str, ids: np.ndarray) -> Passage:
+    def passage(self, name: Path, ids: np.ndarray) -> Passage:
         bounds = np.concatenate([[0], np.flatnonzero(ids[:-1] == self.eod) + 1, [len(ids)]])
         return Passage(ids, MemoryCorpus(name, ids, bounds), [range(len(ids))])

@@ -5,6 +5,7 @@ import os
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class LargeText:
     def __init__(self, name: str, files: Sequence[InputFile], options: ReadOptions, encoder: Encoder) -> None:
         self.name, self.files, self.options, self.encoder = name, files, options, encoder
         self.survey = survey(files, options, encoder)
-        self.fingerprint = self.survey.fingerprint
+        self.fingerprint, self.path = self.survey.fingerprint, Path(name)
         sizes = np.array([file.size for file in files])
         self._bounds = np.concatenate([[0], np.cumsum(sizes * self.survey.densities)])
         self.tokens = float(self._bounds[-1])
@@ -122,7 +123,7 @@ def open_text(
         for ids in filter(None, encoder.encode([Fragment(text) for text in texts])):
             tokens.fromlist(ids)
             bounds.append(len(tokens))
-        source, is_empty = MemoryCorpus(entry, np.array(tokens, np.int32), np.array(bounds)), not tokens
+        source, is_empty = MemoryCorpus(Path(entry), np.array(tokens, np.int32), np.array(bounds)), not tokens
     if is_empty:
         raise UserError(
             f"{printable(entry)} holds no text under {options.key!r}. Check it, and data.text_key."

@@ -72,6 +72,7 @@ class TextStream:
         self._pieces = self._runs * self._run_length
         self._quota = max(sure // self._pieces, 1)
         self._readers: dict[int, _Lane] = {}
+        self._visited = lru_cache(maxsize=lanes)(self._find_visit)
 
     def sample_after(self, lane: int, consumed: int, width: int) -> Passage:
         encoder, parts, stop = self._part.text.encoder, [], consumed + width
@@ -86,9 +87,9 @@ class TextStream:
                 start, count = earlier * self._quota + offset, min(stop - consumed, self._quota - offset)
                 parts.append(self._readers[lane].piece(piece).read(start, start + count))
             consumed += len(parts[-1])
-        return encoder.passage(self._part.text.name, np.concatenate(parts))
+        return encoder.passage(self._part.text.path, np.concatenate(parts))
 
-    def _visited(self, lane: int, visit: int) -> tuple[int, int]:
+    def _find_visit(self, lane: int, visit: int) -> tuple[int, int]:
         """How often the piece of a lane's visit has been visited before, and its number."""
         turn, within = divmod(visit, self._run_length)
         earlier, slot = divmod(turn * self._lanes + lane, self._runs)
@@ -135,7 +136,7 @@ class HeldOutText(torch.utils.data.Dataset[Sample]):
             found = self._part.piece(self._cursor, (number + step) % self._count, self._count)
             text.encoder.fill(tokens, iter(found), self._format.width)
             if tokens:
-                passage = text.encoder.passage(text.name, np.array(tokens[: self._format.width], np.int32))
+                passage = text.encoder.passage(text.path, np.array(tokens[: self._format.width], np.int32))
                 return self._format.make(passage, "held out", number)
         raise _too_little(self._part, "validation or the test")
 

@@ -86,8 +86,9 @@ def _probe(file: InputFile, offset: int, options: ReadOptions) -> _Probe:
     return _Probe(texts, span or 1, last - first)
 
 
-def _count_tokens(texts: list[str], encoder: Encoder) -> float:
-    """Of a long text, only the beginning is tokenised."""
-    beginnings = [Fragment(text[: _PROBE_CHARACTERS // 2]) for text in texts if text]
-    counts = zip(encoder.encode(beginnings), beginnings, filter(None, texts), strict=True)
-    return sum(len(ids) * len(text) // len(beginning.text) for ids, beginning, text in counts)
+def _count_tokens(texts: list[str], encoder: Encoder) -> int:
+    """Of a long text, only the middle is tokenised, which is more like the rest than its beginning is."""
+    texts, size = [*filter(None, texts)], _PROBE_CHARACTERS // 2
+    middles = [Fragment(text[max(len(text) - size, 0) // 2 :][:size]) for text in texts]
+    counts = zip(encoder.encode(middles), middles, texts, strict=True)
+    return sum(len(ids) * len(text) // len(middle.text) for ids, middle, text in counts)

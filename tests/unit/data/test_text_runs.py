@@ -187,4 +187,4 @@ def test_a_run_on_a_large_source_resumes_under_another_layout_and_the_tools_take
     )
     assert main(["eval", str(path), *only_valid.split(), "--data.split", "100"]) == 0
     assert main(["verify", str(path)]) == 0
-    assert main(["plan", str(path), "--gpus", "2", "--hardware", "h100"]) == 0
+    assert main(["plan", str(path), "--gpus", "2", "--hardware", "h100", "--train.precision", "bf16"]) == 0

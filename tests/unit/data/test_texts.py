@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import HfFileSystem
 
 from megaloom.cli import main
 from megaloom.core.errors import UserError
@@ -19,7 +20,7 @@ from megaloom.data.sampling.blend import LanedBlend
 from megaloom.data.texts.encoder import Encoder
 from megaloom.data.texts.source import TextPart, open_text, text_files
 from megaloom.data.texts.stream import shuffled
-from tests.support import s3
+from tests.support import mock_hub, s3
 from tests.support.s3 import bucket  # noqa: F401
 from tests.unit.data.helpers import documents_in, numbered, save
 from tests.unit.data.raw_text import (
@@ -308,3 +309,34 @@ def test_a_copy_in_an_object_store_gives_the_same_samples(tmp_path, bucket):  # 
         train[0]
     with pytest.raises(UserError, match="No file or folder matches"):
         build(f"{bucket}/gone/*.parquet")
+
+
+class RangedHub(mock_hub.MockHub):
+    def answer(self, path):
+        return super().answer(f"{path}/revision/main" if path.endswith(mock_hub.NAME) else path)
+
+
+@pytest.mark.slow
+def test_a_copy_on_the_hub_gives_the_same_samples(tmp_path, monkeypatch):
+    def get_range(handler):
+        status, headers, body = handler.server.answer(handler.path)
+        if found := re.fullmatch(r"bytes=(\d+)-(\d+)", handler.headers.get("Range", "")):
+            status, body = 206, body[int(found[1]) : int(found[2]) + 1]
+        handler.send_response(status)
+        for name, value in (headers | {"Content-Length": str(len(body))}).items():
+            handler.send_header(name, value)
+        handler.end_headers()
+        handler.wfile.write(body)
+
+    monkeypatch.setattr(mock_hub._Handler, "do_GET", get_range)
+    folder, _ = write_files(tmp_path / "web", "parquet", files=2)
+    with RangedHub() as hub:
+        mock_hub.use_hub(hub.url, tmp_path / "cache", monkeypatch)
+        HfFileSystem.clear_instance_cache()
+        assert HfFileSystem().endpoint == hub.url
+        hub.push(Path(folder))
+        expected = run(lambda: build(folder).train, 3)
+        for entry, workers in ((f"hf://{mock_hub.NAME}", 0), (f"hf://{mock_hub.NAME}@main/*.parquet", 1)):
+            assert run(lambda entry=entry: build(entry).train, 3, workers=workers) == expected
+        hub.shutdown()
+    HfFileSystem.clear_instance_cache()

@@ -28,6 +28,7 @@ class Drawing:
 
 class Whose:
     def __getitem__(self, number):
+        assert torch.utils.data.get_worker_info() is None  # As without workers.
         return os.getpid()
 
 
