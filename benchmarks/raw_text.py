@@ -4,12 +4,13 @@
 
 Each row is a fresh process that acts as one of 16 data-parallel ranks, with a global batch of 256 samples of 2,048
 tokens and one worker. The time to the first batch has listing and probing the files, loading the tokenizer and
-starting the worker, but not importing torch. Memory is the larger of the rank's and the worker's peak.
+starting the worker, but not importing torch. Memory is the worker's peak, with what it shares with the rank.
 
 Rates are tokens a second of CPU time, so that other work on the machine matters little. Ours counts the worker
 and the rank. The baseline is `encode_batch_fast` alone on one thread, with the texts already in memory and its
-results thrown away, timed in the same process right after. By step 1,000,000 these files have been read
-many times over, which is the slow case: each piece is then tokenised whole.
+results thrown away. It is timed between the steps, on the main thread and on a new one, whose fresh heap makes it
+faster. By step 1,000,000 these files have been read many times over, which is the slow case: each
+piece is then tokenised whole.
 
 The last two columns tokenise 100 pieces whole. They give the share of the text that the first round through the
 source leaves for the next, and the share of its tokens that fill up pieces which were short.
@@ -23,11 +24,13 @@ import random
 import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import psutil
+import tokenizers
 
 from benchmarks.data_preprocess import sample_texts
 
@@ -48,17 +51,11 @@ def write_files(folder: Path, kind: str, texts: list[str], megabytes: float) -> 
             path.write_text("".join(lines[i] for i in chosen))
 
 
-def bare_rate(tokenizer: Path, texts: list[str]) -> float:
-    import tokenizers
-
-    backend = tokenizers.Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
-    tokens = sum(
-        map(len, backend.encode_batch_fast(texts, add_special_tokens=False))
-    )  # Also warms its cache.
-    start = time.process_time()
-    for first in range(0, len(texts), 256):
-        backend.encode_batch_fast(texts[first : first + 256], add_special_tokens=False)
-    return tokens / (time.process_time() - start)
+def bare(backend, texts: list[str]) -> np.ndarray:
+    """Tokens, and seconds."""
+    start = time.thread_time()
+    tokens = sum(map(len, backend.encode_batch_fast(texts, add_special_tokens=False)))
+    return np.array([tokens, time.thread_time() - start])
 
 
 def peak_memory(pid: int) -> int:
@@ -80,14 +77,21 @@ def measure(folder: Path, tokenizer: Path, step: int, steps: int, texts: list[st
     with closing(TrainLoader(train, dp_rank=0, dp_size=RANKS, state=state, workers=1, **sizes)) as loader:
         next(loader)
         first_batch, [worker] = time.perf_counter() - began, multiprocessing.active_children()
-        time.sleep(2)  # What is read ahead is equally much at both ends of the timing.
+        backend = tokenizers.Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+        bare(backend, texts[:300])  # Fills its cache of words.
+        main, other, tokens, own_thread = np.zeros(2), np.zeros(2), 0, ThreadPoolExecutor(1)
+        time.sleep(1)  # Equally much is read ahead at both ends of the timing.
         start = cpu_seconds()
-        tokens = sum(next(loader)["tokens"].numel() for _ in range(steps))
-        time.sleep(2)
-        rate, peak = tokens / (cpu_seconds() - start), max(map(peak_memory, (os.getpid(), worker.pid)))
-    share = rate / bare_rate(tokenizer, texts)
-    row = f"{step:,} | {first_batch:.1f} | {peak / 1e6:.0f} | {rate / 1e3:.0f} | {share:.0%}"
-    return f"{row} | {first_round(train) if step == 1 else ' | '}"
+        for number in range(steps):
+            tokens += next(loader)["tokens"].numel()
+            main += bare(backend, random.Random(number).sample(texts, 16))
+            other += own_thread.submit(bare, backend, random.Random(-number).sample(texts, 16)).result()
+        time.sleep(1)
+        rate, peak = tokens / (cpu_seconds() - start - main[1] - other[1]), peak_memory(worker.pid)
+    shares = " | ".join(f"{rate * seconds / count:.0%}" for count, seconds in (main, other))
+    row = f"{step:,} | {first_batch:.1f} | {peak / 1e6:.0f}"
+    # Later rounds tokenise in bursts, so a few steps would not give their rate.
+    return f"{row} | {rate / 1e3:.0f} | {shares} | {first_round(train)}" if step == 1 else row + " |" * 5
 
 
 def first_round(train) -> str:
@@ -105,7 +109,7 @@ def main() -> None:
     )
     parser.add_argument("--sizes-mb", type=float, nargs="+", default=[100, 1000])
     parser.add_argument("--kinds", nargs="+", choices=["jsonl", "parquet"], default=["jsonl", "parquet"])
-    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     args = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -115,20 +119,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer, texts = Path(scratch, "tokenizer"), sample_texts(Path(scratch))
         load_tokenizer(args.tokenizer).save(tokenizer)
-        baseline = random.Random(0).sample(texts, min(len(texts), 1000))
         columns = (
-            "files | MB | step | first batch s | memory MB | 1,000 tokens/s | of the baseline | left | filled"
+            "files | MB | step | first s | peak MB | k tokens/s | of bare | on a new thread | left | filled"
         )
-        print(f"| {columns} |\n{'|---' * 9}|")
+        print(f"| {columns} |\n{'|---' * 10}|")
         for kind in args.kinds:
             for megabytes in args.sizes_mb:
                 with tempfile.TemporaryDirectory(dir=scratch) as own:
                     write_files(folder := Path(own, "texts"), kind, texts, megabytes)
                     for step in (1, 1_000_000):
                         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                            row = fresh.submit(
-                                measure, folder, tokenizer, step, args.steps, baseline
-                            ).result()
+                            row = fresh.submit(measure, folder, tokenizer, step, args.steps, texts).result()
                         print(f"| {kind} | {megabytes:g} | {row} |", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""`data.workers`: processes that each run an iterator ahead, through torch's DataLoader."""
+"""`data.workers`: processes that each run an endless iterator ahead, through torch's DataLoader."""
 
 import io
 import multiprocessing
@@ -8,6 +8,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -63,9 +64,12 @@ class _Job(IterableDataset[bytes]):
         for number in _FOR_THE_RANK:
             signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=self._end_with_rank, daemon=True).start()
+        # As bytes, since a tensor would take a descriptor, and shared memory that containers are short of.
+        items = map(_pickled, self._items())
+        fresh_heap = ThreadPoolExecutor(1)  # The main thread's is in fragments, where a tokenizer is slower.
         try:
-            # As bytes, since a tensor would take a descriptor, and shared memory that containers are short of.
-            yield from map(_pickled, self._items())
+            while True:
+                yield fresh_heap.submit(next, items).result()
         except UserError as error:  # torch would put a traceback into its message.
             yield pickle.dumps(UserError(str(error)))
 
