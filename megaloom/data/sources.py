@@ -41,6 +41,13 @@ class Sources:
     def __init__(self, sample_format: SampleFormat) -> None:
         self._config, self._vocabulary = sample_format.config, sample_format.vocabulary
         self._trained_by_file: dict[str, str] = {}
+        config = self._config
+        if not config.texts and not any(map(is_text, (*config.valid_paths, *config.test_paths))):
+            for name in ("text_key", "skip_bad"):
+                if getattr(config, name) is not None:
+                    raise UserError(
+                        f"data.{name} is only for raw text, and all sources are corpora. Leave it out."
+                    )
 
     def open(self, paths: Sequence[str], texts: Sequence[str], *, is_held_out: bool = False) -> list[Opened]:
         corpora = [*map(self._corpus, paths)]

@@ -26,7 +26,7 @@ class InputFile(NamedTuple):
 
     def open(self) -> io.BufferedReader:
         """For reading it once, from its start."""
-        return self.open_ranges(_REQUEST_BYTES) if urls.is_url(self.name) else open(self.name, "rb")
+        return self.open_ranges(_REQUEST_BYTES) if urls.is_url(self.name) else Path(self.name).open("rb")
 
     def open_ranges(self, buffer_size: int) -> io.BufferedReader:
         """It holds no descriptor, so any number may be open, and it refuses a file that has been replaced."""

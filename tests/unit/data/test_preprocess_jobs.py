@@ -32,6 +32,7 @@ def inputs(tmp_path, monkeypatch, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_urls_are_read_like_files(bucket):  # noqa: F811
     s3.client().put("in", f"{bucket}/in", recursive=True)
     assert data(f"preprocess in/0.jsonl {bucket}/in/1.jsonl.gz {bucket}/in/[23].* {WHOLE} out") == 0

@@ -82,7 +82,7 @@ def test_files_are_read_however_they_were_saved(tmp_path):
     assert whole_documents(str(tmp_path)) == texts
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("kind", ["jsonl", pytest.param("parquet", marks=pytest.mark.slow)])
 def test_an_epoch_has_nearly_each_word_once_and_what_it_leaves_comes_later(tmp_path, kind):
     folder, texts = write_files(tmp_path, kind)
     train, words = build(folder).train, set(words_in(" ".join(texts)))
@@ -155,7 +155,7 @@ def test_each_source_goes_on_where_it_was_under_other_weights_and_lengths(blend)
     assert sum(state["tokens"].values()) == 12 * (7 * 64 + 20 * 48)
 
 
-@pytest.mark.parametrize("lanes", [1, 7, 5000])
+@pytest.mark.parametrize("lanes", [1, 7, pytest.param(5000, marks=pytest.mark.slow)])
 def test_a_laned_blend_counts_what_it_draws(lanes):
     blend, overall, by_lane = LanedBlend([5, 1, 0.01], lanes), np.zeros(3, int), np.zeros((3, lanes), int)
     for position in range(max(3 * lanes, 4200)):
