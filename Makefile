@@ -43,11 +43,13 @@ test-cuda: .venv-cuda/.dev
 test-install: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m install tests/functional/test_install.py
 
-# The drills under Slurm are skipped without it, and need root.
+# The drills under Slurm are skipped without it, and need root. Those against SeaweedFS need `weed`.
 test-slow: .venv/.dev
 	-command -v slurmctld || { test $$(id -u) = 0 && apt-get update -qq && \
 		apt-get install -qq --no-install-recommends slurmctld slurmd slurm-client; }
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	-command -v weed || test -x .venv/seaweedfs/bin/weed || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs
+	PATH="$$PATH:$(CURDIR)/.venv/seaweedfs/bin" $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 # These two use the machine's own Python and install nothing, since a cluster is offline and brings its torch.
 gpu-check:

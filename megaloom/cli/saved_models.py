@@ -4,12 +4,11 @@ import argparse
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megaloom.cli.common import Commands, add_command, count, print_as_it_comes, tidy_on_termination
 from megaloom.core.errors import UserError
-from megaloom.core.paths import local_path
+from megaloom.core.paths import checked_place
 
 if TYPE_CHECKING:
     from megaloom.training.saved_models import SavedModel
@@ -19,7 +18,7 @@ _DTYPES = ["bf16", "fp16", "fp32", "fp64"]
 
 def add_commands(commands: Commands) -> None:
     add = _add_command(commands, "export", _export)
-    add("output", type=Path, metavar="OUT_DIR", help="a new or empty folder")
+    add("output", metavar="OUT_DIR", help="a new or empty folder, or its URL")
     add("--dtype", choices=_DTYPES, help="(default: as saved, which for a run is its master weights')")
     add("--max-shard-size", type=_bytes, metavar="SIZE", help="of one file (default: 5GB)")
     add(
@@ -40,7 +39,11 @@ def add_commands(commands: Commands) -> None:
 
 def _add_command(commands: Commands, name: str, run: Callable[..., None]) -> Callable[..., Any]:
     add = add_command(commands, name, run).add_argument
-    add("model", metavar="RUN_DIR", help="a run, one of its checkpoints, or a Hugging Face name or folder")
+    add(
+        "model",
+        metavar="RUN_DIR",
+        help="a run, one of its checkpoints, or a Hugging Face name or folder; or a URL",
+    )
     add("--provider", metavar="NAME", help="the run's own provider, as file.py:Class; this runs its code")
     return add
 
@@ -53,7 +56,7 @@ def _export(args: argparse.Namespace) -> None:
     from megaloom.tools.export import SHARD_BYTES, export, export_adapter
     from megaloom.training.config.checks import DTYPES
 
-    output = local_path(args.output, "OUT_DIR")
+    output = checked_place(args.output, "OUT_DIR")
     with tidy_on_termination():
         saved, dtype = _open(args), DTYPES.get(args.dtype)
         if args.adapter:

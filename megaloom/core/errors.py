@@ -11,6 +11,10 @@ class UserError(Exception):
     """
 
 
+class FailedRead(UserError):
+    """The file system failed, and may not the next time. The file may well be sound."""
+
+
 class RankFailed(Exception):
     """A rank that megaloom started has failed. The message holds its traceback."""
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from megaloom.core.errors import UserError
+from megaloom.core.errors import FailedRead, UserError
+from megaloom.core.stores.path import Place, StorePath
 
 # Any other error, such as a missing permission or a stale mount, says nothing about the checkpoint.
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EBADMSG)
@@ -20,11 +21,9 @@ class DamagedCheckpoint(UserError):
     """A file of a checkpoint is missing, or is not what was written."""
 
 
-class FailedRead(UserError):
-    """The file system failed, and may not the next time. The file may well be sound."""
-
-
-def write_durably(path: Path, *chunks: bytes | memoryview) -> None:
+def write_durably(path: Place, *chunks: bytes | memoryview) -> None:
+    if isinstance(path, StorePath):
+        return path.upload(*chunks)
     with path.open("wb") as file:
         file.writelines(chunks)
         file.flush()
@@ -48,7 +47,9 @@ def atomically(path: Path, durable: bool = True) -> Iterator[Path]:
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
-def replace_durably(path: Path, content: bytes) -> None:
+def replace_durably(path: Place, content: bytes) -> None:
+    if isinstance(path, StorePath):
+        return path.write_bytes(content)
     with atomically(path) as draft:
         draft.write_bytes(content)
 
@@ -70,18 +71,24 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def inside(folder: Path, name: str) -> Path:
+def inside(folder: Place, name: str) -> Place:
     """The file that a checkpoint calls `name`. Neither the name nor a link may lead out of `folder`."""
     path = folder / name
-    if "\0" in name or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+    if "\0" in name or not _stays_in(folder, name):
         raise DamagedCheckpoint(f"{name!r} leads out of {folder}. A checkpoint must hold its own files.")
-    if path.exists() and not path.is_file():
+    if isinstance(path, Path) and path.exists() and not path.is_file():
         raise DamagedCheckpoint(f"{path} is not a regular file.")
     return path
 
 
+def _stays_in(folder: Place, name: str) -> bool:
+    if isinstance(folder, StorePath):  # To fsspec, :: chains another URL on.
+        return "::" not in name and not {"", ".."}.intersection(name.split("/"))
+    return Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder))
+
+
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Place) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -91,7 +98,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Place) -> Iterator[None]:
     try:
         yield
     except OSError as error:

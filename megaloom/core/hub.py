@@ -12,6 +12,7 @@ from typing import Any
 
 from megaloom.core.errors import UserError
 from megaloom.core.paths import is_there
+from megaloom.core.stores.path import Place
 
 RECORD = "hub.json"
 """In a run's folder: the commit of each name."""
@@ -110,10 +111,10 @@ def commits_of(names: Iterable[str | None]) -> dict[str, str]:
     return {name: known[name] for name in names if name in known}
 
 
-def keep_commits(run_dir: Path) -> None:
+def keep_commits(run_dir: Place) -> None:
     """From now on, the names that a run has used stand for the commits that it had."""
     path = run_dir / RECORD
-    if not os.path.isdir(run_dir) or not is_there(path):
+    if (isinstance(run_dir, Path) and not os.path.isdir(run_dir)) or not is_there(path):
         return
     try:
         _kept.update({str(name): str(commit) for name, commit in json.loads(path.read_bytes()).items()})

@@ -103,7 +103,8 @@ def _train(
 ) -> list[Row]:
     with tempfile.TemporaryDirectory(prefix="megaloom-golden-") as name:
         run_dir, file = Path(name, "run"), Path(name, "config.yaml")
-        values = config.updated(run_dir=run_dir).model_dump(mode="json", exclude_unset=True)
+        own = config.updated(run_dir=run_dir, checkpoint={"dir": None})
+        values = own.model_dump(mode="json", exclude_unset=True)
         file.write_text(write_yaml(values), encoding="utf-8")
         if launcher is None:
             on_ranks(nproc, _train_rank, file, timeout=timeout)

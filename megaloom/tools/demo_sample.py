@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Iterator
 from itertools import chain
 
-from megaloom.core.checkpoint.store import CHECKPOINTS, saved_steps
+from megaloom.core.checkpoint.store import saved_steps
 from megaloom.models.families.registry import BUILT_IN, provider_name
 from megaloom.tools.generate import Sampling, generate
 from megaloom.training.config.schema import Config
+from megaloom.training.run.folder import RunFolder
 from megaloom.training.saved_models import open_saved_model
 
 _PROMPT = "def"
@@ -17,7 +18,7 @@ def demo_sample(config: Config) -> Iterator[str] | None:
     """A heading and a sample, but not for a fine-tune, an encoder, a paused run, or one with no tokenizer."""
     if config.model.init_from or config.model.objective()["name"] != "next_token":
         return None
-    if config.train.steps not in saved_steps(config.run_dir / CHECKPOINTS):
+    if config.train.steps not in saved_steps(RunFolder(config.run_dir, config.checkpoint.dir).checkpoints):
         return None
     saved = open_saved_model(str(config.run_dir), type(config.model))
     if saved.tokenizer() is None:

@@ -1,11 +1,11 @@
 """Loss and perplexity of saved weights, under any layout."""
 
-from pathlib import Path
 from typing import Any
 
 from megaloom.core.checkpoint.foreign import is_megatron
-from megaloom.core.checkpoint.store import CHECKPOINTS, saved_steps
+from megaloom.core.checkpoint.store import saved_steps
 from megaloom.core.errors import UserError
+from megaloom.core.paths import place_of
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.training.config.model import read_model_section
 from megaloom.training.config.schema import Config
@@ -21,11 +21,12 @@ from megaloom.training.step import Trainer
 
 def with_weights(config: Config, weights: str | None = None) -> Config:
     """Point `model.init_from` at what to evaluate: `weights`, or the run once it has a checkpoint."""
-    if weights is None and (saved_steps(config.run_dir / CHECKPOINTS) or is_megatron(config.run_dir)):
-        weights = str(config.run_dir)
-    if weights is None and (step := RunFolder(config.run_dir).saved_step()):
+    folder = RunFolder(config.run_dir, config.checkpoint.dir)
+    if weights is None and (saved_steps(folder.checkpoints) or is_megatron(config.run_dir)):
+        weights = str(folder.checkpoints if folder.has_home else config.run_dir)
+    if weights is None and (step := folder.saved_step()):
         raise UserError(
-            f"The run saved step {step}, but {config.run_dir / CHECKPOINTS} holds no checkpoint. Restore or mount "
+            f"The run saved step {step}, but {folder.checkpoints} holds no checkpoint. Restore or mount "
             "that folder, or name what to evaluate with --weights."
         )
     if weights is None and config.model.init_from is None:
@@ -35,8 +36,8 @@ def with_weights(config: Config, weights: str | None = None) -> Config:
         )
     if weights is None:
         return config
-    if is_run(weights) and not is_megatron(Path(weights).expanduser()):
-        config = with_own_tokenizer(config, Path(weights))
+    if is_run(weights) and not is_megatron(place_of(weights)):
+        config = with_own_tokenizer(config, place_of(weights))
     return config.updated(model=read_model_section({"init_from": weights, "config_from": None}, config.model))
 
 

@@ -12,6 +12,8 @@ import torch
 from megaloom.core.checkpoint.source import TensorSource, some_of
 from megaloom.core.errors import UserError
 from megaloom.core.files import atomically, writing
+from megaloom.core.stores.path import Place, StorePath
+from megaloom.core.stores.staging import uploaded
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.models.building import built_in_base, parameter_shapes, router_biases
 from megaloom.models.huggingface import Family
@@ -31,7 +33,7 @@ SHARD_BYTES = 5 * 10**9
 
 
 def export(
-    saved: SavedModel, folder: Path, dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
+    saved: SavedModel, folder: Place, dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
 ) -> str:
     """Write `folder`, whole or not at all, and say what it holds. By default the weights keep their dtype."""
     provider, shapes = saved.provider, _without_adapters(parameter_shapes(saved.provider))
@@ -61,7 +63,7 @@ def export(
     return f"Wrote {folder}: {config['architectures'][0]}, {size / 1e6:,.1f} MB in {dtype_name}.{note}"
 
 
-def export_adapter(saved: SavedModel, folder: Path, dtype: torch.dtype | None = None) -> str:
+def export_adapter(saved: SavedModel, folder: Place, dtype: torch.dtype | None = None) -> str:
     """Write a run's LoRA adapters alone, for peft to put on the model that the run started from."""
     provider, lora = saved.provider, saved.provider.lora
     if lora is None:
@@ -184,8 +186,12 @@ def _stored_dtype(weights: TensorSource) -> torch.dtype:
 
 
 @contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
+def _new_folder(folder: Place) -> Iterator[Path]:
     """A draft that becomes `folder` once it is whole. Renaming replaces no folder but an empty one."""
+    if isinstance(folder, StorePath):
+        with uploaded(folder, last=(CONFIG, "adapter_config.json")) as draft:
+            yield draft
+        return
     with writing(folder):
         target = Path(os.path.realpath(folder))
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

@@ -1,14 +1,15 @@
 """Asks the provider for a run's data sets."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from megaloom.core.checkpoint import Checkpoint, store
 from megaloom.core.errors import UserError
 from megaloom.core.files import DamagedCheckpoint
+from megaloom.core.paths import place_of
 from megaloom.data.datasets import DataRequest, Datasets
 from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.schema import Config
+from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.tokenizer import or_with_own_tokenizer
 
 
@@ -49,13 +50,14 @@ def _open(config: Config) -> Datasets:
 
 def _began_fitted(config: Config) -> bool:
     """False for a run that has read conversations unfitted, since it must go on with the same samples."""
-    folder, wanted = config.run_dir / store.CHECKPOINTS, config.checkpoint.resume_from
+    folder = RunFolder(config.run_dir, config.checkpoint.dir).checkpoints
+    wanted = config.checkpoint.resume_from
     saved = store.saved_steps(folder)
     paths = list(saved.values()) if config.checkpoint.resume else []
     if isinstance(wanted, int) and wanted in (steps := store.set_aside_steps(folder) | saved):
         paths = [steps[wanted], *paths]
-    elif isinstance(wanted, Path) and wanted.is_dir():
-        paths = [*store.candidates(wanted), *paths]
+    elif not isinstance(wanted, int | None) and place_of(wanted).is_dir():
+        paths = [*store.candidates(place_of(wanted)), *paths]
     for path in paths:
         with suppress(DamagedCheckpoint):
             position = Checkpoint(path).extras.get("data", {})

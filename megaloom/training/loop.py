@@ -95,7 +95,7 @@ class _Loop:
         stack: ExitStack,
     ) -> None:
         """Builds the model, takes over the run's folder, and resumes. `stack` lets go of all that."""
-        train, folder = config.train, RunFolder(config.run_dir)
+        train, folder = config.train, RunFolder(config.run_dir, config.checkpoint.dir)
         stop_file = folder.stop_file if state.world.rank == 0 else None
         self.stop = StopRequests(stop_file, train.time_limit_minutes)
         check_outputs(config, state.world.size)

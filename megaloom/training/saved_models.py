@@ -23,7 +23,9 @@ from megaloom.core.checkpoint.together import on_every_rank
 from megaloom.core.errors import UserError, either
 from megaloom.core.local_model import LocalModel
 from megaloom.core.optimizer import DistributedOptimizer
+from megaloom.core.paths import place_of
 from megaloom.core.state import ParallelState
+from megaloom.core.stores.path import StorePath
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.models.building import parameter_shapes, router_biases
@@ -239,7 +241,7 @@ class HuggingFaceModel(SavedModel):
 
 class SavedRun(SavedModel):
     def __init__(self, name: str, kind: type[ModelProvider] | None) -> None:
-        self.name, self._path = name, Path(name).expanduser()
+        self.name, self._path = name, place_of(name)
         self.checkpoint = self._newest()
         fields, self._data = (dict(self.checkpoint.config.get(key) or {}) for key in ("model", "data"))
         saved_as, self.started_from = str(fields.pop("provider", None)), fields.get("init_from")
@@ -294,7 +296,7 @@ class MegatronModel(SavedRun):
     checkpoint: MegatronCheckpoint
 
     def _newest(self) -> Checkpoint:
-        return MegatronCheckpoint(self._path)
+        return MegatronCheckpoint(Path(str(self._path)))
 
     def tokenizer(self) -> str | None:
         return self.checkpoint.tokenizer()
@@ -307,7 +309,8 @@ class MegatronModel(SavedRun):
 
 def is_run(name: str) -> bool:
     """Whether `init_from` takes it for a run or a checkpoint, and not for a Hugging Face name or folder."""
-    path = Path(name).expanduser()
+    if isinstance(path := place_of(name), StorePath):
+        return not (path / CONFIG).exists()
     return bool(name) and os.path.isdir(path) and not os.path.lexists(path / CONFIG)
 
 
@@ -318,11 +321,11 @@ def open_saved_model(
 
     `kind` is the provider that the user named, if any. With `shape_only`, the folder need have no weights.
     """
-    path = Path(name).expanduser()
+    path = place_of(name)
     if name and is_megatron(path):
         return MegatronModel(name, kind)
     if is_run(name):
-        if os.path.lexists(path / "adapter_config.json"):
+        if any(path.glob("adapter_config.json")):
             raise UserError(
                 f"{name} holds only adapters. Name the run, or an export of it without --adapter."
             )

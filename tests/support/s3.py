@@ -8,6 +8,8 @@ import secrets
 
 import pytest
 
+_aimed_at = []
+
 
 def environment(endpoint):
     """All that S3's clients need to reach `endpoint`, and nothing that leads them anywhere else."""
@@ -32,7 +34,9 @@ def aim_at(endpoint, monkeypatch):
         monkeypatch.delenv(name)
     for name, value in environment(endpoint).items():
         monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()  # A client keeps the endpoint that it began with.
+    if _aimed_at != [endpoint]:  # A client keeps the endpoint that it began with, but is slow to make.
+        s3fs.S3FileSystem.clear_instance_cache()
+        _aimed_at[:] = [endpoint]
 
 
 @functools.cache

@@ -1,10 +1,13 @@
 """Recognises Megatron's checkpoints, which must never be taken for an empty folder."""
 
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeGuard
 
 from megaloom.core.errors import UserError
 from megaloom.core.files import reading
+from megaloom.core.stores.path import Place, StorePath
 
 TRACKER = "latest_checkpointed_iteration.txt"
 ITERATIONS = "iter_" + "[0-9]" * 7 + "*"
@@ -15,8 +18,10 @@ def is_megatron_iteration(folder: Path) -> bool:
     return _has_any(folder, _IN_AN_ITERATION)
 
 
-def is_megatron(folder: Path) -> bool:
-    """Whether it is Megatron's --save folder, or one iteration's."""
+def is_megatron(folder: Place) -> TypeGuard[Path]:
+    """Whether it is Megatron's --save folder, or one iteration's, on a disk."""
+    if isinstance(folder, StorePath):
+        return False
     released = (f"release/{pattern}" for pattern in _IN_AN_ITERATION)
     return _has_any(folder, (TRACKER, ITERATIONS, *released, *_IN_AN_ITERATION))
 
@@ -28,7 +33,15 @@ def beside(folder: Path) -> Path:
     return Path(f"{whole.parent}-{whole.name}-megaloom" if is_inside else f"{whole}-megaloom")
 
 
-def refuse_megatron_format(folder: Path) -> None:
+def refuse_megatron_format(folder: Place) -> None:
+    names = [path.name for path in folder.iterdir()] if isinstance(folder, StorePath) else []
+    if any(
+        fnmatchcase(name, pattern) for name in names for pattern in (TRACKER, ITERATIONS, *_IN_AN_ITERATION)
+    ):
+        raise UserError(
+            f"{folder} holds a checkpoint in Megatron's own format, which is read only from a disk and never "
+            "changed. Copy it to one, and name that in checkpoint.resume_from or model.init_from."
+        )
     if is_megatron(folder):
         raise UserError(
             f"{folder} holds a checkpoint in Megatron's own format. A training run takes it in "

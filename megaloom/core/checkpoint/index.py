@@ -5,7 +5,6 @@ Every later release must read what this writes. docs/checkpoints.md is the speci
 
 import json
 import math
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -16,6 +15,7 @@ from megaloom.core.checkpoint.contents import Contents, Node, Page, checksum
 from megaloom.core.checkpoint.pages import write_pages
 from megaloom.core.errors import UserError
 from megaloom.core.files import DamagedCheckpoint, inside, reading, write_durably
+from megaloom.core.stores.path import Place
 
 FORMAT, VERSION = "megaloom-checkpoint", 2
 INDEX, INDEX_CHECKSUM, _PAGES = "index.json", "index.crc32", "index.pages"
@@ -78,15 +78,15 @@ class Index(Contents):
         )
 
 
-def write_index(folder: Path, index: Index) -> None:
+def write_index(folder: Place, index: Index) -> None:
     index = index.model_copy(update=dict(write_pages(index, folder / _PAGES)))
     header = {"format": FORMAT, "version": VERSION, "step": index.step}
     text = json.dumps(header | index.model_dump()).encode()
-    write_durably(folder / INDEX, text)
     write_durably(folder / INDEX_CHECKSUM, f"{checksum(text)}\n".encode())
+    write_durably(folder / INDEX, text)  # Last, since in an object store this is the commit.
 
 
-def read_index(folder: Path) -> Index:
+def read_index(folder: Place) -> Index:
     path = folder / INDEX
     with reading(path):
         text = inside(folder, INDEX).read_bytes()

@@ -1,23 +1,24 @@
 """Puts a checkpoint's state into a model and its optimizer, under any layout."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from megaloom.core.checkpoint.buffers import read_buffers
 from megaloom.core.checkpoint.optimizer_state import read_loss_scale, read_states
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.source import check_shapes, fill_weights, some_of
-from megaloom.core.checkpoint.store import candidates, first_sound
+from megaloom.core.checkpoint.store import P, candidates, first_sound
 from megaloom.core.checkpoint.together import on_first_rank
 from megaloom.core.errors import UserError
 from megaloom.core.local_model import LocalModel
 from megaloom.core.optimizer.distributed import DistributedOptimizer, States
+from megaloom.core.paths import place_of
 from megaloom.core.state import ParallelState
+from megaloom.core.stores.path import Place
 
 
 def load_checkpoint(
-    path: str | Path,
+    path: str | Place,
     model: LocalModel[Any],
     optimizer: DistributedOptimizer | None,
     state: ParallelState,
@@ -27,13 +28,13 @@ def load_checkpoint(
 
     `accept` sees a checkpoint before its tensors are read, and refuses it by raising a UserError.
     """
-    paths = on_first_rank(lambda: candidates(Path(path)), state.host)
+    paths = on_first_rank(lambda: candidates(place_of(path)), state.host)
     return load_first_sound(paths, Checkpoint, model, optimizer, state, accept)
 
 
 def load_first_sound(
-    paths: Sequence[Path],
-    open_one: Callable[[Path], Checkpoint],
+    paths: Sequence[P],
+    open_one: Callable[[P], Checkpoint],
     model: LocalModel[Any],
     optimizer: DistributedOptimizer | None,
     state: ParallelState,

@@ -1,18 +1,18 @@
 """Files a tensor's pieces in a tree of bounding boxes (an R-tree), so that a reader opens only what it needs."""
 
 import io
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from megaloom.core.checkpoint.contents import Contents, File, Node, Page, checksum
 from megaloom.core.files import write_durably
+from megaloom.core.stores.path import Place
 
 NODES = TypeAdapter(list[Node])
 _NODES_ON_A_PAGE = 32
 
 
-def write_pages(contents: Contents, path: Path) -> Contents:
+def write_pages(contents: Contents, path: Place) -> Contents:
     """`contents`, with one page in the place of each run of neighbouring pieces."""
     text = io.BytesIO()
 

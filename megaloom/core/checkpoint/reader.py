@@ -1,9 +1,10 @@
 """Reads boxes of a checkpoint's tensors, and checks every byte that it reads."""
 
+import errno
 import functools
 import math
+import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from megaloom.core.checkpoint.contents import Node, Page, Piece, checksum
 from megaloom.core.checkpoint.extras import TENSORS_FILE, unpack
 from megaloom.core.checkpoint.index import DTYPES, WEIGHTS, first_problem, read_index
 from megaloom.core.checkpoint.pages import NODES
+from megaloom.core.checkpoint.ranges import Ranges
 from megaloom.core.files import DamagedCheckpoint, inside, reading
+from megaloom.core.stores.path import Place, StorePath
 
 TOKENIZER = "tokenizer"
 _ELEMENTS_IN_A_CHECK = 2**24
@@ -25,13 +28,15 @@ _ELEMENTS_IN_A_CHECK = 2**24
 class Checkpoint:
     """One checkpoint's folder. It holds only data: nothing in it is unpickled or imported."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path, self.index = path, read_index(path)
         self.step: int = self.index.step
         self.config: dict[str, Any] = self.index.config
         self.weights = StoredTensors(self, WEIGHTS)
         """In the precision of the masters."""
-        self._checked: dict[str, Path] = {}
+        self._paths: dict[str, Place] = {}
+        self._checked: set[str] = set()
+        self._ranges = Ranges()
 
     @functools.cached_property
     def extras(self) -> dict[str, Any]:
@@ -41,7 +46,7 @@ class Checkpoint:
             return unpack(self.index.extras, path.read_bytes())
 
     @property
-    def tokenizer_folder(self) -> Path | None:
+    def tokenizer_folder(self) -> Place | None:
         folder = self.path / TOKENIZER
         if not any(name.startswith(f"{TOKENIZER}/") for name in self.index.files):
             return None
@@ -56,7 +61,10 @@ class Checkpoint:
     def check_files(self, share: slice = slice(None)) -> None:
         """Check the files' sizes, and all their bytes but those of tensors. Ranks can each take a `share`."""
         for name in list(self.index.files)[share]:
-            self._file(name)
+            if isinstance(self.path, StorePath) and self.index.files[name].head < self.index.files[name].size:
+                self._sized(name)  # A header costs a request, so it waits until its file is read.
+            else:
+                self._file(name)
 
     def check_tensors(self, section: str, share: slice = slice(None)) -> None:
         entries = self.index.tensors.get(section, {})
@@ -83,20 +91,31 @@ class Checkpoint:
 
     def read_bytes(self, piece: Piece, start: int, out: Tensor) -> None:
         """Fill `out` with whole blocks of a piece, from its byte `start` on."""
-        path, size, memory = self._file(piece.file), self.index.block_bytes, out.numpy().data
-        with reading(path), path.open("rb") as file:
-            file.seek(piece.offset + start)
-            # A block at a time, so that it is still in the processor's cache for its checksum.
-            for done in range(0, len(memory), size):
-                block, expected = memory[done : done + size], piece.crc32[(start + done) // size]
-                if file.readinto(block) != len(block) or checksum(block) != expected:
-                    place = piece.offset + start + done
-                    raise DamagedCheckpoint(f"{path} fails its checksum in the block at byte {place:,}.")
+        path, size, place = self._file(piece.file), self.index.block_bytes, piece.offset + start
+        for number, block in enumerate(self._fill(piece.file, place, out.numpy().data)):
+            if checksum(block) != piece.crc32[start // size + number]:
+                at = place + number * size
+                raise DamagedCheckpoint(f"{path} fails its checksum in the block at byte {at:,}.")
+
+    def _fill(self, name: str, offset: int, memory: memoryview) -> Iterator[memoryview]:
+        """Gives each block of `memory` once it has been read."""
+        path, size = self._sized(name), self.index.block_bytes
+        blocks = (memory[done : done + size] for done in range(0, len(memory), size))
+        with reading(path):
+            if isinstance(path, StorePath):
+                self._ranges.read_into(path, self.index.files[name].size, offset, memory)
+                yield from blocks
+                return
+            with path.open("rb") as file:
+                file.seek(offset)
+                # A block at a time, so that it is still in the processor's cache for its checksum.
+                yield from (block[: file.readinto(block)] for block in blocks)
+
+    def _read(self, name: str, offset: int, size: int) -> bytes:
+        return b"".join(self._fill(name, offset, memoryview(bytearray(size))))
 
     def _read_page(self, page: Page, section: str, name: str) -> list[Node]:
-        with reading(path := self._file(page.file)), path.open("rb") as file:
-            file.seek(page.offset)
-            line = file.read(page.size)
+        path, line = self._file(page.file), self._read(page.file, page.offset, page.size)
         if checksum(line) != page.crc32:
             raise DamagedCheckpoint(f"{path} fails its checksum in the page at byte {page.offset:,}.")
         try:
@@ -109,16 +128,31 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{path} is not valid: {problem}.") from None
         return nodes
 
-    def _file(self, name: str) -> Path:
+    def _file(self, name: str) -> Place:
+        path, expected = self._sized(name), self.index.files[name]
         if name not in self._checked:
-            expected = self.index.files[name]
-            with reading(self.path / name), (path := inside(self.path, name)).open("rb") as file:
-                if (size := path.stat().st_size) != expected.size:
-                    raise DamagedCheckpoint(f"{path} has {size:,} bytes, but {expected.size:,} were written.")
-                if checksum(file.read(min(expected.head, size))) != expected.crc32:
-                    raise DamagedCheckpoint(f"{path} fails its checksum.")
-            self._checked[name] = path
-        return self._checked[name]
+            if checksum(self._read(name, 0, min(expected.head, expected.size))) != expected.crc32:
+                raise DamagedCheckpoint(f"{path} fails its checksum.")
+            self._checked.add(name)
+        return path
+
+    def _sized(self, name: str) -> Place:
+        """The path of a file that has the size which was written."""
+        if name not in self._paths:
+            with reading(self.path / name):
+                path = inside(self.path, name)
+                size = self._listing.get(name) if isinstance(path, StorePath) else path.stat().st_size
+                if size is None:
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+            if size != (expected := self.index.files[name].size):
+                raise DamagedCheckpoint(f"{path} has {size:,} bytes, but {expected:,} were written.")
+            self._paths[name] = path
+        return self._paths[name]
+
+    @functools.cached_property
+    def _listing(self) -> dict[str, int]:
+        assert isinstance(self.path, StorePath)
+        return self.path.sizes()
 
 
 class StoredTensors:

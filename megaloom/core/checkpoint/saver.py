@@ -1,6 +1,6 @@
-"""Saves in the background, and commits by renaming a folder.
+"""Saves in the background, to a folder or an object store.
 
-Each rank's thread writes its file into a draft folder and then leaves a receipt there. The receipts
+Each rank's thread writes its file into a draft and then leaves a receipt. The receipts
 reach the first rank's thread, which writes the index and commits. So no thread calls a collective, and a
 commit does not wait for training to look in.
 """
@@ -8,7 +8,7 @@ commit does not wait for training to look in.
 import atexit
 import json
 import math
-import shutil
+import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
@@ -18,15 +18,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megaloom.core import comm, files
+from megaloom.core import comm, files, settings
 from megaloom.core.checkpoint import receipts, store
 from megaloom.core.checkpoint.background import in_background
 from megaloom.core.checkpoint.buffers import BuffersToSave, layout_of
 from megaloom.core.checkpoint.contents import Contents, File, checksum
+from megaloom.core.checkpoint.draft import Draft, new_draft
 from megaloom.core.checkpoint.extras import pack
-from megaloom.core.checkpoint.index import BLOCK_BYTES, WEIGHTS, Index, first_problem, write_index
+from megaloom.core.checkpoint.index import BLOCK_BYTES, WEIGHTS, Index, first_problem
+from megaloom.core.checkpoint.names import KEEP
 from megaloom.core.checkpoint.optimizer_state import optimizer_name
-from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.share import Share
 from megaloom.core.checkpoint.snapshot import Item, Snapshot
 from megaloom.core.checkpoint.source import some_of
@@ -34,10 +35,12 @@ from megaloom.core.checkpoint.together import on_every_rank
 from megaloom.core.errors import UserError
 from megaloom.core.local_model import LocalModel
 from megaloom.core.optimizer import DistributedOptimizer
-from megaloom.core.paths import local_path
+from megaloom.core.paths import checked_place
 from megaloom.core.state import ParallelState
+from megaloom.core.stores.path import Place, StorePath
+from megaloom.core.stores.patience import Patience
+from megaloom.core.urls import is_url
 
-_VISIBLE_SECONDS = 120  # NFS may show another host's new file only after a minute.
 _CLOSING_SECONDS = 5
 
 
@@ -45,12 +48,13 @@ class Saver:
     """Writes checkpoints into `folder`, one at a time. All ranks must make the same calls, except `close`.
 
     With `keep`, older checkpoints are removed after each commit, except the multiples of `keep_every`.
-    `before_commit` runs on the first rank's thread, and stops the commit by raising a UserError.
+    `before_commit` runs on the first rank's thread, and stops the commit by raising a UserError. `after_commit`
+    runs there too.
     """
 
     def __init__(
         self,
-        folder: str | Path,
+        folder: str | Place,
         model: LocalModel[Any],
         optimizer: DistributedOptimizer | None,
         state: ParallelState,
@@ -58,18 +62,23 @@ class Saver:
         keep: int | None = None,
         keep_every: int | None = None,
         before_commit: Callable[[], None] = lambda: None,
+        after_commit: Callable[[int], None] = lambda step: None,
     ) -> None:
         if keep is not None and keep < 1:
             raise UserError(f"keep={keep} would remove the last good checkpoint. Keep at least 1.")
-        self._folder = (Path(folder) if Path(folder).is_dir() else local_path(folder, "folder")).absolute()
+        is_local = isinstance(folder, Path | str) and not is_url(folder) and os.path.isdir(folder)
+        place = Path(str(folder)) if is_local else checked_place(folder, "folder")
+        self._folder = place.absolute() if isinstance(place, Path) else place
         self._model, self._optimizer, self._state = model, optimizer, state
-        self._keep, self._keep_every, self._before_commit = keep, keep_every, before_commit
+        self._keep, self._keep_every = keep, keep_every
+        self._before_commit, self._after_commit = before_commit, after_commit
         self._share, self._snapshot = Share(model, optimizer, state.host), Snapshot(state.device)
         self._levels = receipts.levels_of(state.host.size)
-        self._draft: Path | None = None
+        self._draft: Draft | None = None
         self._step = 0
         self._tasks: list[Future[None]] = []
         self._give_up_at = math.inf
+        self._patience = Patience()
 
     def save(
         self,
@@ -78,8 +87,8 @@ class Saver:
         config: Mapping[str, Any] | None = None,
         extras: Mapping[str, Any] | None = None,
         attachments: Mapping[str, bytes] | None = None,
-    ) -> Path:
-        """Copy the state and return. The path that this gives exists once the save has been committed.
+    ) -> Place:
+        """Copy the state and return. The path that this gives is a checkpoint once the save has been committed.
 
         `config` must fit JSON, `extras` may also hold tuples, tensors and the like, and `attachments` are
         files by relative path. Of these three, the first rank's are saved.
@@ -93,32 +102,41 @@ class Saver:
         attached = dict(attachments or {})
         items: list[Item] = []
 
-        def prepare() -> Path | None:
+        def prepare() -> Draft | None:
             if host.rank == 0:
                 notes["config"] = _json_copy(dict(config or {}))
                 notes["extras"], extras_files = pack(extras or {})
                 attached.update(extras_files)
             items.extend(self._share.items())
-            return self._make_draft() if host.rank == 0 else None
+            return new_draft(self._folder, step) if host.rank == 0 else None
 
         # A save's collectives come before the copy, so no rank waits for another's.
         draft = on_every_rank(prepare, host)[0]
         assert draft is not None
         self._snapshot.take([*items, *buffers.items(host)])
         self._draft, self._step, self._give_up_at = draft, step, math.inf
-        self._tasks = [in_background(self._write, draft)]
+        self._patience = Patience(
+            60 * settings.current().slow_work_minutes, f"Saving step {step} is delayed."
+        )
+        start = partial(in_background, self._patience.run)
+        self._tasks = [start(self._write, draft)]
         for level in range(self._levels - 1):
             if receipts.is_collector(host.rank, level):
-                self._tasks.append(in_background(self._relay, draft, level))
+                self._tasks.append(start(self._relay, draft, level))
         if host.rank == 0:
-            self._tasks.append(in_background(self._commit, draft, notes, attached))
+            self._tasks.append(start(self._commit, draft, notes, attached))
         atexit.register(self.close)
-        return store.path_of(self._folder, step)
+        return draft.target
 
     @property
     def has_failed(self) -> bool:
         """Whether this rank already knows that `wait` will raise."""
         return any(task.done() and task.exception() for task in self._tasks)
+
+    @property
+    def is_delayed(self) -> bool:
+        """Whether this rank's part of a save is still under way, and has met an outage."""
+        return self._patience.has_warned and not all(task.done() for task in self._tasks)
 
     def wait(self) -> None:
         """Return once the save in flight is committed. If it failed on any rank, raise on all."""
@@ -129,12 +147,12 @@ class Saver:
             # From the leaves up, so that a failure is named before those above it tire of waiting.
             for task in range(1 + self._levels):
                 on_every_rank(partial(self._outcome, task), host)
-                self._give_up_at = time.monotonic() + _VISIBLE_SECONDS
+                self._give_up_at = time.monotonic() + draft.visible_seconds
         except UserError:
-            self._give_up_at = 0
+            self._give_up_at = self._patience.ends_at = 0
             wait(self._tasks)
             if host.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
+                draft.discard()
             comm.barrier(host)  # The first rank to raise may end the job, and the disk may need the room.
             self._forget()
             raise
@@ -142,6 +160,7 @@ class Saver:
 
     def close(self) -> None:
         """For a job that ends without `wait`: give the save its chance, with no collective and no error."""
+        self._patience.ends_at = time.monotonic() + settings.current().store_retry_seconds
         wait(self._tasks[:1])
         self._give_up_at = time.monotonic() + _CLOSING_SECONDS
         wait(self._tasks)
@@ -159,40 +178,34 @@ class Saver:
                 "The last good checkpoint is untouched."
             ) from error
 
-    def _make_draft(self) -> Path:
-        draft = store.unfinished_path(self._folder)
-        with files.writing(self._folder):
-            draft.mkdir(parents=True)
-        return draft
-
-    def _write(self, draft: Path) -> None:
-        path = draft / f"rank_{self._state.host.rank:05d}.safetensors"
+    def _write(self, draft: Draft) -> None:
+        path = draft.folder / f"rank_{self._state.host.rank:05d}.safetensors"
         with files.writing(path):
-            receipts.leave(self._snapshot.write(path), draft, self._state.host.rank, 0)
+            receipts.leave(self._snapshot.write(path), draft.mailbox, self._state.host.rank, 0)
 
-    def _collect(self, draft: Path, level: int) -> Contents:
+    def _collect(self, draft: Draft, level: int) -> Contents:
         self._tasks[level].result()
         rank, ranks = self._state.host.rank, self._state.host.size
-        return receipts.collect(draft, rank, ranks, level, lambda: time.monotonic() > self._give_up_at)
+        return receipts.collect(
+            draft.mailbox, rank, ranks, level, lambda: time.monotonic() > self._give_up_at
+        )
 
-    def _relay(self, draft: Path, level: int) -> None:
-        with files.writing(draft):
-            receipts.pass_on(self._collect(draft, level), draft, self._state.host.rank, level)
+    def _relay(self, draft: Draft, level: int) -> None:
+        with files.writing(draft.folder):
+            contents = self._collect(draft, level)
+            receipts.pass_on(contents, draft.folder, self._state.host.rank, level, draft.mailbox)
 
-    def _commit(self, draft: Path, notes: dict[str, Any], attachments: dict[str, bytes]) -> None:
-        step, target = self._step, store.path_of(self._folder, self._step)
+    def _commit(self, draft: Draft, notes: dict[str, Any], attachments: dict[str, bytes]) -> None:
+        step = self._step
         with files.writing(self._folder):
-            parts = [self._collect(draft, self._levels - 1), _attach(draft, attachments)]
-            write_index(draft, self._index(Contents.merged(parts), notes))
+            parts = [self._collect(draft, self._levels - 1), _attach(draft.folder, attachments)]
+            index = self._index(Contents.merged(parts), notes)
             if store.is_milestone(step, self._keep_every):
-                (draft / store.KEEP).touch()
-            files.sync(draft)
-            Checkpoint(draft).check_files()
-            self._before_commit()
-            if target.exists():
-                store.set_aside([target], "replaced")
-            files.rename_durably(draft, target)
-            files.sync(self._folder.parent)
+                (draft.folder / KEEP).touch()
+            draft.commit(index, self._before_commit)
+            if self._patience.has_warned:
+                print(f"{self._folder} answers again, and step {step} is saved.", flush=True)
+            self._after_commit(step)
             if self._keep is not None:
                 store.remove_old(self._folder, step, self._keep, self._keep_every)
 
@@ -217,13 +230,16 @@ class Saver:
             raise UserError(f"The ranks' shares don't fit together: {first_problem(invalid)}.") from None
 
 
-def _attach(draft: Path, attachments: dict[str, bytes]) -> Contents:
+def _attach(draft: Place, attachments: dict[str, bytes]) -> Contents:
     contents = Contents()
     for name, content in attachments.items():
         path = files.inside(draft, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_durably(path, content)
-        files.sync(path.parent)
+        if isinstance(path, StorePath):
+            path.upload(content)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.write_durably(path, content)
+            files.sync(path.parent)
         contents.files[name] = File(size=len(content), head=len(content), crc32=checksum(content))
     return contents
 

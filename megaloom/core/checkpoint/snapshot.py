@@ -1,7 +1,6 @@
 """A copy of one rank's share in host memory, and the safetensors file that it becomes."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from megaloom.core.checkpoint.index import BLOCK_BYTES
 from megaloom.core.checkpoint.reader import as_bytes
 from megaloom.core.device.streams import StreamMarker
 from megaloom.core.files import write_durably
+from megaloom.core.stores.path import Place
 
 
 class Item(NamedTuple):
@@ -55,7 +55,7 @@ class Snapshot:
         self._copied = StreamMarker(self._device)
         self._copied.record()
 
-    def write(self, path: Path) -> Contents:
+    def write(self, path: Place) -> Contents:
         self._copied.wait()
         # With the widest dtypes first, every tensor is aligned.
         items = sorted(self._items, key=lambda item: -item.values.itemsize)

@@ -19,7 +19,11 @@ from typing import NamedTuple
 import numpy as np
 
 from megaloom.core.errors import UserError
-from megaloom.core.paths import is_there
+from megaloom.core.paths import is_there, place_of
+from megaloom.core.stores.path import Place, StorePath
+from megaloom.core.stores.patience import concurrently
+from megaloom.core.urls import is_url
+from megaloom.data.corpus.stored import StoredPair
 from megaloom.data.text_encoding import reading_input
 
 MAGIC = b"MMIDIDX\0\0"
@@ -48,7 +52,7 @@ class _Stamp(NamedTuple):
     modified: int
 
     @classmethod
-    def of(cls, file: Path | int) -> "_Stamp":
+    def of(cls, file: str | int) -> "_Stamp":
         status = os.stat(file)
         return cls(status.st_size, status.st_ino, status.st_mtime_ns)
 
@@ -61,17 +65,42 @@ def pair_paths(name: str | Path) -> tuple[Path, Path]:
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
+def _existing_pair(name: str | Path) -> tuple[Path, Path]:
+    pair = pair_paths(name)
+    missing = [path for path in pair if not (is_there(path) and path.is_file())]
+    if len(missing) == 1:
+        raise UserError(f"{missing[0]} is missing. A corpus needs both its .bin and its .idx file.")
+    if not missing:
+        return pair
+    given = Path(os.path.expanduser(name))
+    if os.path.isfile(given):
+        raise UserError(f"{name} is not a .bin/.idx corpus. Tokenise it with `megaloom data preprocess`.")
+    near = given.glob("*.idx") if os.path.isdir(given) else given.parent.glob("*.idx")
+    prefixes = sorted(str(path.with_suffix("")) for path in near)[:5]
+    advice = f"Corpora near it: {', '.join(prefixes)}." if prefixes else "Check the path."
+    raise UserError(f"There is no corpus {name}: {pair[0]} and its .idx are missing. {advice}")
+
+
 class Corpus:
     """An open pair. Opening takes the same short time at any size, and refuses a damaged pair.
 
     It keeps no file open, so each read checks that the files are still those that were opened.
     """
 
+    bin_path: Place
+    idx_path: Place
+    _stored: StoredPair | None = None
+
     def __init__(self, name: str | Path) -> None:
-        self.bin_path, self.idx_path = pair_paths(name)
-        self._require_files(name)
-        self._opened: dict[Path, tuple[_Stamp, bytes]] = {}
-        self._sizes = {path: len(self._map(path)) for path in (self.bin_path, self.idx_path)}
+        self._opened: dict[Place, tuple[_Stamp, bytes]] = {}
+        self._sizes: dict[Place, int] = {}
+        if isinstance(place := place_of(name), StorePath):
+            stored = self._stored = StoredPair(place)
+            self.bin_path, self.idx_path = stored.bin_path, stored.idx_path
+            self._sizes.update(stored.sizes.items())
+        else:
+            self.bin_path, self.idx_path = _existing_pair(place if is_url(name) else name)
+            self._sizes.update((path, len(self._map(path))) for path in (self.bin_path, self.idx_path))
         self.dtype, self.num_sequences, self.num_documents = self._read_header()
         self.num_tokens = self._sizes[self.bin_path] // self.dtype.itemsize
         self._check_index()
@@ -87,10 +116,19 @@ class Corpus:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A read-only view of a range of tokens."""
+        if self._stored is not None:
+            size = self.dtype.itemsize
+            return np.frombuffer(self._stored.read(int(start) * size, int(stop) * size), self.dtype)
         with suppress(OSError):  # A map outlives its file's name, but shows what is written into the file.
-            if _Stamp.of(self.bin_path) != self._opened[self.bin_path][0]:
+            if _Stamp.of(str(self.bin_path)) != self._opened[self.bin_path][0]:
                 self._map(self.bin_path)
         return _mapped_tokens(self)[start:stop]
+
+    def read_all(self, pieces: list[range]) -> np.ndarray:
+        """Joined. From an object store they are fetched side by side."""
+        if self._stored is None:
+            return np.concatenate([self.read(piece.start, piece.stop) for piece in pieces])
+        return np.concatenate(concurrently(lambda piece: self.read(piece.start, piece.stop), pieces))
 
     def document(self, number: int) -> np.ndarray:
         return self.read(*self.document_starts(np.array([number, number + 1])))
@@ -138,7 +176,7 @@ class Corpus:
         if self.num_tokens <= _PROBES * _PROBE_TOKENS:
             return self.read(0, self.num_tokens).copy()
         starts = _spread(self.num_tokens - _PROBE_TOKENS, _PROBES)
-        return np.concatenate([self.read(start, start + _PROBE_TOKENS) for start in starts])
+        return self.read_all([range(start, start + _PROBE_TOKENS) for start in starts])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -151,20 +189,6 @@ class Corpus:
         """Opening checks only a sample of the index, so whoever reads more of it checks that part."""
         if not condition:
             raise UserError(f"{self.idx_path} is damaged: its offsets disagree. Copy or preprocess it again.")
-
-    def _require_files(self, name: str | Path) -> None:
-        missing = [path for path in (self.bin_path, self.idx_path) if not (is_there(path) and path.is_file())]
-        if len(missing) == 1:
-            raise UserError(f"{missing[0]} is missing. A corpus needs both its .bin and its .idx file.")
-        if not missing:
-            return
-        given = Path(os.path.expanduser(name))
-        if os.path.isfile(given):
-            raise UserError(f"{name} is not a .bin/.idx corpus. Tokenise it with `megaloom data preprocess`.")
-        near = given.glob("*.idx") if os.path.isdir(given) else given.parent.glob("*.idx")
-        prefixes = sorted(str(path.with_suffix("")) for path in near)[:5]
-        advice = f"Corpora near it: {', '.join(prefixes)}." if prefixes else "Check the path."
-        raise UserError(f"There is no corpus {name}: {self.bin_path} and its .idx are missing. {advice}")
 
     def _read_header(self) -> tuple[np.dtype, int, int]:
         path, size = self.idx_path, self._sizes[self.idx_path]
@@ -205,9 +229,11 @@ class Corpus:
                 "Copy or preprocess them again."
             )
 
-    def _map(self, path: Path) -> mmap.mmap | bytes:
+    def _map(self, place: Place) -> mmap.mmap | bytes:
+        path = place if self._stored is None else self._stored.local_index()
+        assert isinstance(path, Path)
         with reading_input(path), path.open("rb") as file:
-            size = self._check_same(path, file.fileno())
+            size = self._sizes[place] if self._stored else self._check_same(path, file.fileno())
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
 
     def _check_same(self, path: Path, descriptor: int) -> int:

@@ -24,7 +24,7 @@ class Passage(NamedTuple):
 
     @classmethod
     def read(cls, corpus: Corpus, pieces: list[range]) -> Self:
-        return cls(np.concatenate([corpus.read(piece.start, piece.stop) for piece in pieces]), corpus, pieces)
+        return cls(corpus.read_all(pieces), corpus, pieces)
 
     def document_at(self, offset: int) -> tuple[np.ndarray, np.ndarray]:
         """As much as the passage has of one token's document, and the sentence borders in that part."""

@@ -8,7 +8,8 @@ from typing import Any
 
 from megaloom.core import hub
 from megaloom.core.errors import UserError
-from megaloom.core.paths import is_there
+from megaloom.core.paths import is_there, place_of
+from megaloom.core.stores.path import Place, StorePath
 from megaloom.models.huggingface.stored import tensors_in
 
 CONFIG = "config.json"
@@ -22,15 +23,16 @@ _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 
 class Folder:
     def __init__(self, name: str) -> None:
-        self.name, self.path = name, Path(name).expanduser()
-        self._repository = None if name and os.path.isdir(self.path) else _open_repository(name)
+        self.name, self.path = name, place_of(name)
+        is_folder = isinstance(self.path, StorePath) or (name and os.path.isdir(self.path))
+        self._repository = None if is_folder else _open_repository(name)
         if self._repository is not None:
             self.path = self._repository.folder
         if self.find(CONFIG) is None:
             raise UserError(f"{name} has no {CONFIG}, so it is not a Hugging Face model.")
         self.config = self.read_json(CONFIG)
 
-    def find(self, file: str, required: bool = True) -> Path | None:
+    def find(self, file: str, required: bool = True) -> Place | None:
         """A file directly in the folder. Neither its name nor a link may lead anywhere else.
 
         One that isn't `required` may be missing from an offline cache.
@@ -39,6 +41,8 @@ class Folder:
             raise UserError(f"{self.name} names {file!r}, which is not a file in its own folder.")
         if self._repository is not None:
             return self._repository.find(file, required)
+        if isinstance(self.path, StorePath):
+            return self.path / file if (self.path / file).is_file() else None
         path, home = self.path / file, self.path.resolve()
         if home.parent.name == "snapshots" and home.parent.parent.name.startswith("models--"):
             home = home.parents[2]  # In the hub's cache, every file is a link to a blob.
@@ -71,7 +75,7 @@ class Folder:
                     self.find(path.name)
         return any(map(self.find, _VOCABULARIES))
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Place]:
         offline = ", or the hub can't be reached" if self._repository and not self._repository.files else ""
         if single := self.find(WEIGHTS):
             return [single]

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from megaloom.core.checkpoint import boxes
 from megaloom.core.checkpoint.boxes import Box
+from megaloom.core.checkpoint.stored_safetensors import tensors_in_store
 from megaloom.core.errors import UserError
+from megaloom.core.stores.path import Place, StorePath
 from megaloom.models.huggingface.keys import unsupported
 
 QUANTIZATION = "quantization_config"
@@ -90,7 +92,10 @@ class _MXFP4:
         return values.flatten(2).narrow(2, inputs.start % _MX_BLOCK, inputs.stop - inputs.start).mT
 
 
-def tensors_in(path: Path) -> Iterator[tuple[str, StoredTensor]]:
+def tensors_in(path: Place) -> Iterator[tuple[str, StoredTensor]]:
+    if isinstance(path, StorePath):
+        yield from tensors_in_store(path)
+        return
     with _open(path) as file:
         for key in file.keys():  # noqa: SIM118
             header = file.get_slice(key)

@@ -12,6 +12,7 @@ from megaloom.core.checkpoint.index import INDEX, INDEX_CHECKSUM
 from megaloom.core.errors import UserError, either
 from megaloom.core.files import reading
 from megaloom.core.paths import local_path
+from megaloom.core.stores.path import Place
 from megaloom.data.text_encoding import printable, read_text
 from megaloom.models.huggingface.folder import CONFIG
 from megaloom.tools.megatron.flags import FLAGS
@@ -208,7 +209,7 @@ def _newest(folder: Path) -> Checkpoint:
     return store.first_sound(store.candidates(folder), Checkpoint.check_files, None)
 
 
-def _at_step(folder: Path, step: int) -> Path:
+def _at_step(folder: Path, step: int) -> Place:
     steps = store.saved_steps(folder / store.CHECKPOINTS) or store.saved_steps(folder)
     if step not in steps:
         hint = f"Use {either(sorted(steps))}." if steps else "It is one checkpoint, so remove the flag."

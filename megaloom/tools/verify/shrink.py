@@ -201,6 +201,7 @@ def _for_comparing(config: Config, scratch: Path, on_cpu: bool) -> Config:
     train = {"steps": STEPS, "batch_ramp": [], "eval_interval": None, **_PLAIN_NUMBERS}
     return config.updated(
         run_dir=scratch,
+        checkpoint={"dir": None},
         optimizer=optimizer,
         train=train | ({"device": "cpu"} if on_cpu else {}),
         parallel={"timeout_minutes": min(config.parallel.timeout_minutes, 3)},

@@ -15,16 +15,23 @@ from pydantic import (
     model_validator,
 )
 
-from megaloom.core.paths import local_path
+from megaloom.core.paths import checked_place, local_path
 from megaloom.core.section import Section
 
 
 def _local(given: Any, info: ValidationInfo) -> Any:
-    key = "checkpoint.resume_from" if info.field_name == "resume_from" else str(info.field_name)
-    return local_path(given, key) if isinstance(given, str | os.PathLike) else given
+    return local_path(given, str(info.field_name)) if isinstance(given, str | os.PathLike) else given
+
+
+def _folder_or_url(given: Any, info: ValidationInfo) -> Any:
+    if not isinstance(given, str | os.PathLike):
+        return given
+    place = checked_place(given, f"checkpoint.{info.field_name}", writes=info.field_name == "dir")
+    return place if isinstance(place, Path) else place.url
 
 
 Folder = Annotated[Path, BeforeValidator(_local)]
+FolderOrUrl = Annotated[Path | str, BeforeValidator(_folder_or_url)]
 
 
 class TakenOver(Section):
@@ -45,6 +52,8 @@ class TakenOver(Section):
 class CheckpointConfig(Section):
     """The last step is always saved, and so is the step at which a run pauses."""
 
+    dir: FolderOrUrl | None = None
+    """A folder or a URL, such as `s3://bucket/run`, for checkpoints and records. Default: `RUN_DIR/checkpoints`."""
     interval: PositiveInt | None = None
     """Save at the multiples of this step."""
     minutes: PositiveFloat | None = 30.0
@@ -53,8 +62,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep. `null` keeps all."""
     keep_every: PositiveInt | None = None
     """Save at the multiples of this step, and never remove those."""
-    resume_from: Annotated[NonNegativeInt | Folder, Field(union_mode="left_to_right")] | None = None
-    """A step of this run, or the folder of any checkpoint or run. Later checkpoints are set aside."""
+    resume_from: Annotated[NonNegativeInt | FolderOrUrl, Field(union_mode="left_to_right")] | None = None
+    """A step of this run, or the folder or URL of any checkpoint or run. Later checkpoints are set aside."""
     resume: bool = True
     """`false` starts every job anew, from `resume_from` if that is set, and sets the run's checkpoints aside."""
     load_optimizer: bool = True
@@ -65,7 +74,7 @@ class CheckpointConfig(Section):
     """A record that Megatron's flags write, and read at each resume to mean what they meant in Megatron."""
 
     @field_serializer("resume_from", when_used="json")
-    def _tell_a_folder_from_a_step(self, source: int | Path | None) -> int | str | None:
+    def _tell_a_folder_from_a_step(self, source: int | Path | str | None) -> int | str | None:
         if not isinstance(source, Path):
             return source
         return f"./{source}" if str(source).replace("_", "").isdecimal() else str(source)

@@ -9,6 +9,7 @@ from megaloom.core.data_parallel.choose import check_options
 from megaloom.core.device.hardware import gpu_count, has_bf16
 from megaloom.core.errors import UserError
 from megaloom.core.kernels import backend
+from megaloom.core.urls import Unreachable
 from megaloom.data.tokenizers import sentencepiece_files
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.training.config.schema import Config, with_provider
@@ -63,6 +64,8 @@ def _with_initial_model(config: Config) -> Config:
         return config
     try:
         saved = open_saved_model(str(config.model.init_from), type(config.model))
+    except Unreachable:
+        raise
     except UserError:
         return config  # A resolved config resumes without it, and a fresh start reports what is wrong.
     return config.updated(data={"tokenizer": saved.tokenizer()})

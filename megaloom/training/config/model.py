@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from megaloom.core.errors import UserError
+from megaloom.core.urls import refuse_secrets
 from megaloom.models.families.gpt import GPTProvider
 from megaloom.models.families.registry import find_provider
 from megaloom.models.provider import SOURCES, ModelProvider
@@ -25,6 +26,8 @@ def read_model_section(section: dict[str, Any], provider: ModelProvider | None =
         kind, fields = type(provider), provider.model_dump(exclude_unset=True) | fields
 
     sources = [key for key in SOURCES if isinstance(fields.get(key), str | os.PathLike)]
+    for key in sources:
+        refuse_secrets(os.fspath(fields[key]), f"model.{key}")
     # A resolved section needs nothing from its source, so a run's config loads even once that is gone.
     is_resolved = kind is not None and fields.keys() >= _RESOLVED and fields["vocab_size"] is not None
     if len(sources) > 1 and not is_resolved:

@@ -23,6 +23,7 @@ from megaloom.core import hub, parallel_state
 from megaloom.core.context_parallel import Method
 from megaloom.core.data_parallel import Options, StrategyName
 from megaloom.core.errors import UserError
+from megaloom.core.paths import place_of
 from megaloom.core.pipeline.schedules import FIXED_CHUNKS, V_SHAPED
 from megaloom.core.rank_grid import DEFAULT_ORDER, Layout
 from megaloom.core.section import Section
@@ -150,7 +151,7 @@ class Config(Section):
     version: int = Field(default=1, ge=1, le=VERSION)
     """Of this format. Later releases give the same keys the same meanings and defaults under it."""
     run_dir: Folder = Path("runs/default")
-    """Where the run keeps its config, metrics and checkpoints. All hosts must see it."""
+    """For the run's config, metrics and checkpoints. All hosts must see it, unless `checkpoint.dir` is set."""
     seed: NonNegativeInt = 1234
     """Decides the initial weights, the order of the samples and the dropout masks."""
     model: ModelProvider = Field(default_factory=GPTProvider)
@@ -220,8 +221,23 @@ def keep_hub_commits(values: dict[str, Any]) -> None:
     """A run that goes on reads the commits that it began with."""
     run_dir, section = values.get("run_dir", Config.model_fields["run_dir"].default), values.get("checkpoint")
     with suppress(ValidationError):  # The config's own check words that better.
-        if isinstance(run_dir, str | Path) and CheckpointConfig.model_validate(section or {}).resume:
+        if (
+            isinstance(run_dir, str | Path)
+            and (saving := CheckpointConfig.model_validate(section or {})).resume
+        ):
             hub.keep_commits(Path(os.path.expanduser(run_dir)))
+            if saving.dir is not None and _names_the_hub(values):  # Or loading a config needs no store.
+                hub.keep_commits(place_of(saving.dir))
+
+
+def _names_the_hub(values: dict[str, Any]) -> bool:
+    sections = [
+        dict(each) for key in ("model", "data") if isinstance(each := values.get(key), dict | Section)
+    ]
+    names = [section.get(key) for section in sections for key in ("init_from", "config_from", "tokenizer")]
+    return any(
+        isinstance(n, str) and n != "bytes" and hub.is_name(n) and not os.path.exists(n) for n in names
+    )
 
 
 def refuse_newer(values: dict[str, Any], name: str) -> None:

@@ -16,6 +16,7 @@ from megaloom.core.checkpoint.saver import Saver
 from megaloom.core.data_parallel.bucket import Bucket, cut
 from megaloom.core.errors import UserError
 from megaloom.core.local_model import LocalModel
+from megaloom.core.stores.path import Place
 from megaloom.training.own_loop.as_plain import AsPlainModule, Parts
 
 
@@ -74,7 +75,7 @@ class PreparedModel(AsPlainModule):
         *,
         extras: Mapping[str, Any] | None = None,
         keep: int | None = None,
-    ) -> Path:
+    ) -> Place:
         """Add a checkpoint to `folder`, and return its path. Rank 0's `extras` are saved with it."""
         parts = self._parts
         check_parameters(parts.model)

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from megaloom.core import hub
@@ -13,7 +12,6 @@ from megaloom.core.checkpoint.saver import Saver
 from megaloom.core.checkpoint.together import on_first_rank
 from megaloom.core.comm import timeouts
 from megaloom.core.errors import UserError
-from megaloom.core.files import writing
 from megaloom.data.loader import TrainLoader
 from megaloom.training.callbacks import Row
 from megaloom.training.config.schema import Config
@@ -22,10 +20,11 @@ from megaloom.training.monitor.loggers import finite_or_null
 from megaloom.training.run import data_history, resume
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.inputs import RunInputs, check_conversations
+from megaloom.training.run.mirror import STATUS
 from megaloom.training.run.stopping import STOP_FILE, STOP_REASONS, StopRequests, Vote
 from megaloom.training.step import Trainer
 
-_SAVE_DUE, _SAVE_FAILED = "a save is due", "a save has failed"
+_SAVE_DUE, _SAVE_DELAYED, _SAVE_FAILED = _MOTIONS = "a save is due", "a save is delayed", "a save has failed"
 
 
 def is_regular_save(config: Config, step: int) -> bool:
@@ -56,10 +55,10 @@ class Checkpointing:
             keep=self._config.checkpoint.keep,
             keep_every=self._config.checkpoint.keep_every,
             before_commit=self._before_commit,
+            after_commit=self._note_commit,
         )
         self._inputs = inputs
         self._attachments: Mapping[str, bytes] = {}
-        self._unnoted: tuple[int, Path] | None = None
         self._saved_at = time.monotonic()
         self._vote: Vote | None = None
 
@@ -73,11 +72,10 @@ class Checkpointing:
     def open_vote(self) -> None:
         if self._vote is None:
             activity.note_step()
-            self._vote = Vote((*STOP_REASONS, _SAVE_DUE, _SAVE_FAILED), self._my_motions(), self._host)
+            self._vote = Vote((*STOP_REASONS, *_MOTIONS), self._my_motions(), self._host)
 
     def decide(self, step: int) -> Decision:
         """Ask before the first step and after each, with the last step done."""
-        self._note_commit()
         vote, self._vote, train = self._vote, None, self._config.train
         agreed = [] if vote is None else vote.result()
         if _SAVE_FAILED in agreed:
@@ -86,34 +84,31 @@ class Checkpointing:
         if train.stop_at_step is not None and step >= train.stop_at_step:
             reasons.append(f"train.stop_at_step={train.stop_at_step}")
         ends, has_trained = step == train.steps or bool(reasons), vote is not None
-        saves = has_trained and (ends or is_regular_save(self._config, step) or _SAVE_DUE in agreed)
+        is_due = _SAVE_DUE in agreed and _SAVE_DELAYED not in agreed  # Training goes on through an outage.
+        saves = has_trained and (ends or is_regular_save(self._config, step) or is_due)
         # The first step compiles, and a rank that is slow to save keeps the others waiting in the next.
         timeouts.set_steady(has_trained and not saves)
         return Decision(saves, ends, reasons)
 
     def finish(self, step: int, decision: Decision) -> None:
         self._saver.wait()
-        self._unnoted = None
         on_first_rank(lambda: self._record_end(step, decision), self._host)
 
     def close(self) -> None:
         self._saver.close()
-        self._note_commit()
 
-    def _note_commit(self) -> None:
+    def _note_commit(self, step: int) -> None:
         """Then even a job that crashes leaves word that there are checkpoints to go on from."""
-        if self._unnoted is not None and self._host.rank == 0:
-            step, path = self._unnoted
-            with suppress(OSError, UserError):  # The next save reports what is wrong with the folder.
-                if path.exists():
-                    self._folder.check_still_ours()
-                    self._folder.write_status("running", step)
-                    self._unnoted = None
+        with suppress(UserError):  # The next save reports what is wrong with the folder.
+            self._folder.write_status("running", step)
+            self._folder.mirror(STATUS)
 
     def _my_motions(self) -> set[str]:
         motions, minutes = self._stop.reasons(), self._config.checkpoint.minutes or math.inf
         if time.monotonic() - self._saved_at >= 60 * minutes:
             motions.add(_SAVE_DUE)
+        if self._saver.is_delayed:
+            motions.add(_SAVE_DELAYED)
         if self._saver.has_failed:
             motions.add(_SAVE_FAILED)
         return motions
@@ -121,19 +116,18 @@ class Checkpointing:
     def save(self, step: int, row: Row) -> None:
         if not self._config.checkpoint.save:
             return
-        self._saver.wait()
-        self._note_commit()
-        path = self._saver.save(
+        self._saver.save(
             step,
             config=self._config.model_dump(mode="json"),
             extras={"data": self._loader.state_dict(), "metrics": finite_or_null(row)} | self._inputs.extras,
             attachments=self._attachments,
         )
-        self._saved_at, self._unnoted = time.monotonic(), (step, path)
+        self._saved_at = time.monotonic()
 
     def _before_commit(self) -> None:
         self._folder.check_still_ours()
         self._folder.sync_metrics()
+        self._folder.mirror()
 
     def _prepare_folder(self, start: resume.Start) -> None:
         folder, inputs = self._folder, self._inputs
@@ -143,6 +137,7 @@ class Checkpointing:
         corpora = {path: name for path, name in inputs.corpora.items() if path in self._config.data.paths}
         packings = list(position.get("packings", ()))
         stretch = data_history.Stretch(self._config, start.step, start.data_position, corpora, packings)
+        folder.restore()
         resume.rewind(folder, start, stretch)
         if start.step < self._config.train.steps or start.is_chosen:  # Else it would describe no training.
             notes = "".join(f"# {name} is at commit {commit}\n" for name, commit in inputs.commits.items())
@@ -151,13 +146,15 @@ class Checkpointing:
             folder.write(hub.RECORD, json.dumps(inputs.commits) + "\n")
         if inputs.tokenizer is not None:
             self._attachments = folder.write_tokenizer(inputs.tokenizer)
-        folder.write_status("running", start.step)
+        folder.write_status("running", 0 if start.is_foreign else start.step)  # That step is yet to be saved.
+        if folder.has_home:
+            folder.mirror()
+            print(f"Checkpoints and a copy of the metrics go to {folder.checkpoints}", flush=True)
 
     def _record_end(self, step: int, decision: Decision) -> None:
         folder, steps, reasons = self._folder, self._config.train.steps, decision.reasons
         if STOP_FILE in reasons:
-            with writing(folder.stop_file):
-                folder.stop_file.unlink(missing_ok=True)  # Or it would stop the next job too.
+            folder.stop_file.remove()  # Or it would stop the next job too.
         if step < steps:
             folder.write_status("paused", step, reasons[0])
             way_on = "Run the same command to go on."

@@ -2,15 +2,15 @@
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from megaloom.core.checkpoint import Checkpoint, store
 from megaloom.core.errors import UserError
+from megaloom.core.stores.path import Place
 from megaloom.training.config.lengths import UNITS
 from megaloom.training.config.schema import Config
 from megaloom.training.run import inputs as run_inputs
-from megaloom.training.run.folder import DATA_HISTORY, RunFolder, step_of
+from megaloom.training.run.folder import DATA_HISTORY, METRICS, RunFolder, step_of
 
 _DECIDES_SAMPLES: Any = {"seed": True, "data": True, "train": {"global_batch_size", "batch_ramp", *UNITS}}
 
@@ -36,7 +36,7 @@ class Stretch:
         return range(planned.start + shift, planned.stop + shift)
 
 
-def continued(folder: RunFolder, source: Path, stretch: Stretch) -> list[str]:
+def continued(folder: RunFolder, source: Place, stretch: Stretch) -> list[str]:
     """The lines of the history in `source`, with `stretch` in the place of whatever was noted from there on."""
     settings = stretch.config.model_dump(mode="json", include=_DECIDES_SAMPLES)
     rows = [row for row in _read(folder, source) if row["after_step"] < stretch.after_step]
@@ -47,13 +47,13 @@ def continued(folder: RunFolder, source: Path, stretch: Stretch) -> list[str]:
 
 def stretch_of(config: Config, step: int) -> Stretch:
     """What the run did, for a step that it has trained. For a later one, what a resume with `config` would do."""
-    folder = RunFolder(config.run_dir)
+    folder = RunFolder(config.run_dir, config.checkpoint.dir)
     saved = store.saved_steps(folder.checkpoints)
-    if step > max([*saved, *map(step_of, folder.read_lines(folder.metrics))], default=0):
+    if step > max([*saved, *map(step_of, folder.read_lines(folder.record(METRICS)))], default=0):
         if not saved:
             return Stretch(config)
         return Stretch(config, max(saved), Checkpoint(saved[max(saved)]).extras["data"])
-    path = folder.path / DATA_HISTORY
+    path = folder.record(DATA_HISTORY)
     row = next((row for row in reversed(_read(folder, path)) if row["after_step"] < step), None)
     if row is None:
         raise UserError(
@@ -68,7 +68,7 @@ def stretch_of(config: Config, step: int) -> Stretch:
     return Stretch(config, row["after_step"], row["position"], packings=row.get("packings", []))
 
 
-def _read(folder: RunFolder, path: Path) -> list[dict[str, Any]]:
+def _read(folder: RunFolder, path: Place) -> list[dict[str, Any]]:
     try:
         return [json.loads(line) for line in folder.read_lines(path) if line.strip()]
     except ValueError:

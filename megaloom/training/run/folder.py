@@ -5,62 +5,101 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from megaloom.core import comm
 from megaloom.core.checkpoint.reader import TOKENIZER
-from megaloom.core.checkpoint.store import CHECKPOINTS
+from megaloom.core.checkpoint.store import CHECKPOINTS, ELSEWHERE
 from megaloom.core.checkpoint.together import on_every_rank, on_first_rank
 from megaloom.core.errors import UserError
 from megaloom.core.files import reading, replace_durably, writing
-from megaloom.core.paths import is_there
+from megaloom.core.paths import is_there, place_of
+from megaloom.core.stores.cache import files_like, local_copy
+from megaloom.core.stores.path import Place, StorePath
+from megaloom.core.stores.patience import Patience
 from megaloom.data.text_encoding import detect_encoding
 from megaloom.data.tokenizers.tokenizer import Tokenizer
 from megaloom.training.config.config_file import read_yaml
-from megaloom.training.run.lock import LOCK, RunLock
-
-METRICS, _CONFIG, _STATUS = "metrics.jsonl", "config.yaml", "status.json"
-DATA_HISTORY = "data_history.jsonl"
+from megaloom.training.console import warn
+from megaloom.training.run import home
+from megaloom.training.run.lock import RunLock
+from megaloom.training.run.mirror import CONFIG, DATA_HISTORY, METRICS, STATUS, Mirror
+from megaloom.training.run.stopping import STOP
+from megaloom.training.run.store_lock import StoreLock
 
 _State = Literal["running", "paused", "finished"]
-_VISIBLE_SECONDS = 90  # NFS may show another host's new file only after a minute.
+_LAST_COPY_SECONDS = 30
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints = path, path / CHECKPOINTS
-        self.metrics, self.stop_file = path / METRICS, path / "STOP"
-        self.tokenizer = path / TOKENIZER
-        self._lock: RunLock | None = None
+    def __init__(self, path: Path, checkpoint_dir: Path | str | None = None) -> None:
+        self.path, self.metrics, self.tokenizer = path, path / METRICS, path / TOKENIZER
+        self.checkpoints: Place = path / CHECKPOINTS if checkpoint_dir is None else place_of(checkpoint_dir)
+        self.has_home = (
+            checkpoint_dir is not None and self.checkpoints.resolve() != (path / CHECKPOINTS).resolve()
+        )
+        """Whether the checkpoints are elsewhere. The records beside them then count, and ours are copies."""
+        self.stop_file = _StopFile(self)
+        self.locks: list[RunLock | StoreLock] = []
+        self._mirror: Mirror | None = None
 
     @contextmanager
     def locked(self, host: comm.Group) -> Iterator[None]:
         """Hold the folder for this job. All ranks must enter."""
 
-        def claim() -> None:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise UserError(f"Can't write to run_dir={self.path}: {error.strerror}.") from None
-            self._lock = RunLock(self.path)
-            stack.callback(self._lock.release)
+        def claim() -> Place:
+            if self.has_home:
+                home.refuse_other_use(self.checkpoints, self.path)
+                self.locks.append(stack.enter_context(home.holding(self.checkpoints, "checkpoint.dir")))
+            self.locks.append(stack.enter_context(home.holding(self.path, "run_dir")))
+            return self.locks[0].folder if isinstance(self.locks[0], StoreLock) else self.checkpoints
 
         with ExitStack() as stack:
-            on_first_rank(claim, host)
-            on_every_rank(lambda: self._check_shared(host.rank), host)
+            self.checkpoints = on_first_rank(claim, host)
+            shared = (self.checkpoints, "checkpoint.dir") if self.has_home else (self.path, "run_dir")
+            on_every_rank(lambda: home.check_shared(*shared, host.rank), host)
+            if self.has_home:
+                with suppress(OSError):  # On other hosts, only profiles and callbacks would write there.
+                    self.path.mkdir(parents=True, exist_ok=True)
+            stack.callback(self._copy_at_last)
             yield
 
     @property
     def has_begun(self) -> bool:
         """Whether a job has come as far as to write here."""
-        return any(is_there(self.path / name) for name in (_STATUS, DATA_HISTORY))
+        return any(is_there(self.record(name)) for name in (STATUS, DATA_HISTORY))
+
+    def record(self, name: str) -> Place:
+        """Where to read one of the run's files on any host."""
+        is_at_home = self.has_home and is_there(self.checkpoints / name)
+        return (self.checkpoints if is_at_home else self.path) / name
+
+    def restore(self) -> None:
+        """Bring the local files up to date with those in `checkpoint.dir`, and note where that is."""
+        if not self.has_home:
+            with writing(self.path):
+                (self.path / ELSEWHERE).unlink(missing_ok=True)
+            return
+        for name in (METRICS, DATA_HISTORY):
+            lines = self.read_lines(self.record(name))
+            if self.read_lines(self.path / name)[: len(lines)] != lines:
+                self.replace_rows(name, lines, has_copy=False)
+        (mirror := Mirror(self.path, self.checkpoints)).restore()
+        self._mirror = mirror
+        with writing(self.path):
+            replace_durably(self.path / ELSEWHERE, os.fsencode(f"{self.checkpoints.resolve()}\n"))
+
+    def mirror(self, *names: str) -> None:
+        """Copy those records to `checkpoint.dir`, or else all."""
+        if self._mirror is not None:
+            self._mirror.update(*names)
 
     def check_still_ours(self) -> None:
-        if self._lock is not None:
+        for lock in self.locks:
             with writing(self.path):
-                self._lock.check()
+                lock.check()
 
     def write(self, name: str, text: str) -> None:
         with writing(self.path / name):
@@ -68,13 +107,13 @@ class RunFolder:
 
     def write_config(self, text: str) -> None:
         """A config is the user's own before the first job has written a status, and so are later comments."""
-        path, new = self.path / _CONFIG, text.encode()
+        path, new = self.path / CONFIG, text.encode()
         with writing(path):
             old = path.read_bytes() if path.exists() else new
-            if old != new and (not (self.path / _STATUS).exists() or old.count(b"#") > new.count(b"#")):
+            if old != new and (not (self.path / STATUS).exists() or old.count(b"#") > new.count(b"#")):
                 replace_durably(copy := self._free_name("config.given", ".yaml"), old)
                 print(f"The run fills in {path}. What it held is now in {copy}.", flush=True)
-        self.write(_CONFIG, text)
+        self.write(CONFIG, text)
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> dict[str, bytes]:
         """Returns its files by relative path. Whatever else the folder held may be the user's own."""
@@ -97,23 +136,24 @@ class RunFolder:
 
     def last_settings(self) -> dict[str, Any]:
         """The last job's checkpoint section, with its values as text."""
-        path = self.path / _CONFIG
+        if isinstance(path := self.record(CONFIG), StorePath):
+            path = local_copy(path.parent, files_like(path.parent, [CONFIG])) / CONFIG
         return read_yaml(path).get("checkpoint", {}) if is_there(path) else {}
 
     def saved_step(self) -> int:
         """A step that the run is known to have saved, or 0. It needs no look at the checkpoints."""
-        status = "".join(self.read_lines(self.path / _STATUS))
+        status = "".join(self.read_lines(path := self.record(STATUS)))
         step = step_of(status)
         # If it is damaged, the run may have saved any.
-        if is_there(self.path / _STATUS) and '"step"' not in status:
-            step = max(map(step_of, self.read_lines(self.metrics)), default=0)
+        if '"step"' not in status and is_there(path):
+            step = max(map(step_of, self.read_lines(self.record(METRICS))), default=0)
         return step if step and self.last_settings().get("save") != "false" else 0
 
     def write_status(self, state: _State, step: int, reason: str = "") -> None:
         status = {"state": state, "step": step} | ({"reason": reason} if reason else {})
-        self.write(_STATUS, json.dumps(status) + "\n")
+        self.write(STATUS, json.dumps(status) + "\n")
 
-    def rewind_metrics(self, step: int, source: Path, has_copy: bool) -> None:
+    def rewind_metrics(self, step: int, source: Place, has_copy: bool) -> None:
         """Keep the rows of `source` up to `step`. Later steps will be trained and logged again."""
         lines = self.read_lines(source)
         # A kill may leave half a row at the end. Anything else that is no row was put there by someone.
@@ -129,13 +169,13 @@ class RunFolder:
             self.write(f"{path.stem}.dropped.{time.time_ns()}.jsonl", _joined(dropped))
         self.write(name, _joined(lines))
 
-    def copy_records(self, aside: Path) -> None:
+    def copy_records(self, aside: Place) -> None:
         """Checkpoints that are set aside take along the story of how they came about."""
         for name in (METRICS, DATA_HISTORY):
             if is_there(self.path / name):
                 replace_durably(aside / name, (self.path / name).read_bytes())
 
-    def read_lines(self, path: Path) -> list[str]:
+    def read_lines(self, path: Place) -> list[str]:
         with reading(path):
             content = path.read_bytes() if is_there(path) else b""
         return content.decode(detect_encoding(content), "replace").splitlines()
@@ -145,15 +185,36 @@ class RunFolder:
         with writing(self.metrics), self.metrics.open("ab") as file:
             os.fsync(file.fileno())
 
-    def _check_shared(self, rank: int) -> None:
-        deadline = time.monotonic() + _VISIBLE_SECONDS
-        while not (self.path / LOCK).exists():
-            time.sleep(0.1)
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Rank {rank} can't see what rank 0 wrote to run_dir={self.path}. Checkpoints need a folder "
-                    "that all hosts share."
-                )
+    def _copy_at_last(self) -> None:
+        """What was logged since the last save, and how the job ended."""
+        try:
+            if self._mirror is not None:
+                patience = Patience(ends_at=time.monotonic() + _LAST_COPY_SECONDS)
+                patience.run(self.check_still_ours)
+                patience.run(self.mirror)
+        except UserError as error:
+            warn(f"The run's last status and rows are only in {self.path}: {error}")
+
+
+class _StopFile:
+    """The one in `run_dir`, or in `checkpoint.dir`. For the first rank."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def exists(self) -> bool:
+        if any(isinstance(lock, StoreLock) and lock.is_asked_to_stop for lock in self._folder.locks):
+            return True
+        return any(path.exists() for path in self._paths() if isinstance(path, Path))
+
+    def remove(self) -> None:
+        for path in self._paths():
+            with writing(path):
+                path.unlink(missing_ok=True)
+
+    def _paths(self) -> list[Place]:
+        folder = self._folder
+        return [folder.path / STOP, *([folder.checkpoints / STOP] if folder.has_home else [])]
 
 
 def _joined(lines: Sequence[str]) -> str:

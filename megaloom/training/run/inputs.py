@@ -1,6 +1,5 @@
 """What a run reads from outside its folder: it records them, and a resume keeps them, names the change, or refuses."""
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,6 +7,7 @@ from megaloom.core import comm, hub
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.together import on_every_rank, on_first_rank
 from megaloom.core.errors import UserError
+from megaloom.core.stores.patience import despite_bad_input
 from megaloom.data.corpus.reader import Corpus
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.data.tokenizers.tokenizer import Tokenizer
@@ -81,7 +81,7 @@ def check_conversations(before: dict[str, Any] | None, now: dict[str, Any]) -> N
 def fingerprints(config: Config) -> dict[str, str]:
     found = {}
     for path in (*config.data.paths, *config.data.valid_paths, *config.data.test_paths):
-        with suppress(UserError):  # A provider may read other formats. Opening the data reports the rest.
+        with despite_bad_input():  # A provider may read other formats. Opening the data reports the rest.
             found[path] = Corpus(path).fingerprint
     return found
 

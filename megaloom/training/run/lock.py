@@ -29,9 +29,9 @@ _SILENCE_SECONDS = 30.0
 
 
 class RunLock:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._record = folder, folder / OWNER
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine()}
+    def __init__(self, folder: Path, setting: str = "run_dir") -> None:
+        self._folder, self._record, self._setting = folder, folder / OWNER, setting
+        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "machine": machine()}
         self._me["job"] = secrets.token_hex(8)
         with writing(folder):
             self._file = (folder / LOCK).open("ab")
@@ -47,7 +47,9 @@ class RunLock:
     def check(self) -> None:
         """A job that was frozen for long may find that another has taken over. It must write no more."""
         if (owner := self._owner()) and owner.get("job") != self._me["job"]:
-            raise UserError(f"{_describe(owner)} has taken over run_dir={self._folder}, so this one stops.")
+            raise UserError(
+                f"{describe_owner(owner)} has taken over {self._setting}={self._folder}, so this one stops."
+            )
 
     def release(self) -> None:
         self._released.set()
@@ -88,7 +90,7 @@ class RunLock:
 
     def _await_silence(self, owner: dict[str, Any]) -> None:
         print(
-            f"{_describe(owner)} last held {self._folder}. Watching for {_SILENCE_SECONDS:g} s to see "
+            f"{describe_owner(owner)} last held {self._folder}. Watching for {_SILENCE_SECONDS:g} s to see "
             "whether it still runs.",
             flush=True,
         )
@@ -122,16 +124,16 @@ class RunLock:
 
     def _in_use(self) -> UserError:
         return UserError(
-            f"{_describe(self._owner() or {})} is writing to run_dir={self._folder}. Stop that job, or "
-            "choose another run_dir."
+            f"{describe_owner(self._owner() or {})} is writing to {self._setting}={self._folder}. Stop that job, or "
+            f"choose another {self._setting}."
         )
 
 
-def _describe(owner: dict[str, Any]) -> str:
+def describe_owner(owner: dict[str, Any]) -> str:
     return f"Process {owner.get('pid')} on {owner['host']}" if "host" in owner else "Another job"
 
 
-def _machine() -> str:
+def machine() -> str:
     """Containers can have one name on different kernels, and different names on one."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -14,11 +14,13 @@ from megaloom.core.checkpoint.buffers import layout_of
 from megaloom.core.checkpoint.foreign import is_megatron, refuse_megatron_format
 from megaloom.core.checkpoint.index import INDEX_CHECKSUM
 from megaloom.core.checkpoint.load import load_checkpoint, load_first_sound
+from megaloom.core.checkpoint.names import KEEP
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.together import on_first_rank
 from megaloom.core.errors import UserError, either
 from megaloom.core.files import DamagedCheckpoint, writing
-from megaloom.core.paths import is_there
+from megaloom.core.paths import is_there, place_of
+from megaloom.core.stores.path import Place
 from megaloom.models.building import built_in_base
 from megaloom.models.families.registry import BUILT_IN, provider_name
 from megaloom.training.callbacks import Row
@@ -26,8 +28,9 @@ from megaloom.training.config.schema import Config, refuse_newer
 from megaloom.training.console import warn
 from megaloom.training.megatron.checkpoint import MegatronCheckpoint
 from megaloom.training.run import data_history
-from megaloom.training.run.folder import DATA_HISTORY, METRICS, RunFolder
+from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.initial_weights import load_initial_weights
+from megaloom.training.run.mirror import DATA_HISTORY, METRICS
 from megaloom.training.saved_models import ROTARY_CONTEXT, MegatronModel, SavedRun
 from megaloom.training.step import Trainer
 
@@ -72,7 +75,7 @@ def load_start(trainer: Trainer, folder: RunFolder) -> Start:
     except DamagedCheckpoint as damage:
         raise UserError(
             f"{damage} There is no sound checkpoint in {path}, and the run won't start over by itself. "
-            "Restore one, name another in checkpoint.resume_from, or choose a new run_dir."
+            f"Restore one, name another in checkpoint.resume_from, or choose {_anew(config)}."
         ) from None
     is_foreign = checkpoint.path.parent.resolve() != folder.checkpoints.resolve()
     return Start(checkpoint, path != folder.checkpoints, is_foreign)
@@ -89,11 +92,15 @@ def rewind(folder: RunFolder, start: Start, stretch: data_history.Stretch) -> No
             f"{folder.path} has metrics but no checkpoint, so the run starts over. The old rows go to "
             "metrics.dropped.*.jsonl."
         )
-    metrics, history = folder.metrics, folder.path / DATA_HISTORY
+    metrics: Place = folder.metrics
+    history: Place = folder.path / DATA_HISTORY
     if start.checkpoint is not None and start.is_foreign:
         home = start.checkpoint.path.parent  # Checkpoints that were set aside have both files beside them.
-        metrics = home / METRICS
-        history = (home.parent if home.name == store.CHECKPOINTS else home) / DATA_HISTORY
+        is_moving = home.resolve() == (folder.path / store.CHECKPOINTS).resolve()  # To checkpoint.dir.
+        metrics = metrics if is_moving else home / METRICS
+        history = home / DATA_HISTORY
+        if home.name == store.CHECKPOINTS and not is_there(history):
+            history = home.parent / DATA_HISTORY
     stretches = data_history.continued(folder, history, stretch)
     with writing(folder.checkpoints):
         store.remove_unfinished(folder.checkpoints)
@@ -102,7 +109,7 @@ def rewind(folder: RunFolder, start: Start, stretch: data_history.Stretch) -> No
             folder.copy_records(aside)
             print(f"Moved {', '.join(path.name for path in later)} to {aside}", flush=True)
         if start.checkpoint is not None and start.is_chosen and not start.is_foreign:
-            (start.checkpoint.path / store.KEEP).touch()  # The next attempt may need it too.
+            (start.checkpoint.path / KEEP).touch()  # The next attempt may need it too.
     folder.replace_rows(DATA_HISTORY, stretches, has_copy=bool(later))
     folder.rewind_metrics(start.step, metrics, has_copy=bool(later))
 
@@ -123,7 +130,7 @@ def describe(start: Start, trainer: Trainer) -> list[str]:
     return lines + [f"  {key} changed: {_word(old)} -> {_word(new)}" for key, (old, new) in changes.items()]
 
 
-def _load(path: Path, trainer: Trainer) -> Checkpoint:
+def _load(path: Place, trainer: Trainer) -> Checkpoint:
     config, model, optimizer, state = trainer.config, trainer.model, trainer.optimizer, trainer.state
     if is_megatron(path):
         return _take_over(path, trainer)
@@ -157,7 +164,7 @@ def _take_over(path: Path, trainer: Trainer) -> Checkpoint:
     return saved.checkpoint
 
 
-def _choose(config: Config, folder: RunFolder) -> Path | None:
+def _choose(config: Config, folder: RunFolder) -> Place | None:
     resumes, wanted = config.checkpoint.resume, config.checkpoint.resume_from
     for path in (folder.path, folder.checkpoints):
         refuse_megatron_format(path)
@@ -165,17 +172,17 @@ def _choose(config: Config, folder: RunFolder) -> Path | None:
     if not saved:
         _refuse_false_start(config, folder, bool(set_aside))
     if wanted is not None and not (resumes and _has_rolled_back(config, list(saved.values()))):
-        steps = set_aside | saved
+        steps, run = set_aside | saved, folder.checkpoints if folder.has_home else folder.path
         if isinstance(wanted, int) and wanted not in steps:
             hint = f"Use {either(sorted(steps))}." if steps else "It has none, so name a checkpoint's folder."
-            raise UserError(f"checkpoint.resume_from={wanted}, but {folder.path} has no such step. {hint}")
-        return steps[wanted] if isinstance(wanted, int) else wanted
+            raise UserError(f"checkpoint.resume_from={wanted}, but {run} has no such step. {hint}")
+        return steps[wanted] if isinstance(wanted, int) else place_of(wanted)
     if not resumes:
         return None
     if set_aside and not saved:
         raise UserError(
             f"{folder.checkpoints} holds only checkpoints that were set aside, and the run won't start over "
-            "by itself. Name one in checkpoint.resume_from, or choose a new run_dir."
+            f"by itself. Name one in checkpoint.resume_from, or choose {_anew(config)}."
         )
     return folder.checkpoints if saved else None
 
@@ -199,7 +206,7 @@ def _refuse_false_start(config: Config, folder: RunFolder, has_set_aside: bool) 
         )
 
 
-def _has_rolled_back(config: Config, saved: list[Path]) -> bool:
+def _has_rolled_back(config: Config, saved: list[Place]) -> bool:
     """A requeued job repeats its command, and must not lose what it has trained since it rolled back."""
     for path in saved:
         with suppress(DamagedCheckpoint):
@@ -232,12 +239,12 @@ def _check_fits(checkpoint: Checkpoint, config: Config) -> None:
             hint = "" if own is None else f" If the tokenizer has changed, the run's own is in {own}."
             raise UserError(
                 f"{key}={_word(new)}, but {checkpoint.path} was saved with {_word(old)}, and a run can't "
-                f"change its model's shape. Restore it, or choose a new run_dir.{hint}"
+                f"change its model's shape. Restore it, or choose {_anew(config)}.{hint}"
             )
     if checkpoint.step > config.train.steps:
         raise UserError(
             f"train.steps={config.train.steps}, but {checkpoint.path} is already at step {checkpoint.step}. "
-            "Raise it, roll back with checkpoint.resume_from, or choose a new run_dir."
+            f"Raise it, roll back with checkpoint.resume_from, or choose {_anew(config)}."
         )
 
 
@@ -267,6 +274,10 @@ def _flattened(config: dict[str, Any]) -> dict[str, Any]:
         else:
             flat[name] = section
     return flat
+
+
+def _anew(config: Config) -> str:
+    return "a new run_dir" if config.checkpoint.dir is None else "a new run_dir and checkpoint.dir"
 
 
 def _word(value: Any) -> str:

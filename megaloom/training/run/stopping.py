@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Protocol
 
 import torch
 
 from megaloom.core import comm
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP = "STOP"
 STOP_FILE, TIME_LIMIT = "the stop file", "train.time_limit_minutes"
 STOP_REASONS = (*(number.name for number in STOP_SIGNALS), STOP_FILE, TIME_LIMIT)
 
@@ -37,10 +38,14 @@ def catching_signals(react: Callable[[signal.Signals], object]) -> Iterator[None
             signal.signal(number, handler)
 
 
+class _File(Protocol):
+    def exists(self) -> bool: ...
+
+
 class StopRequests:
     """This rank's reasons to pause."""
 
-    def __init__(self, stop_file: Path | None, limit_minutes: float | None) -> None:
+    def __init__(self, stop_file: _File | None, limit_minutes: float | None) -> None:
         self._stop_file, self._signals = stop_file, set[str]()
         self._deadline = None if limit_minutes is None else time.monotonic() + 60 * limit_minutes
 

@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 from megaloom.core.checkpoint import store
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.errors import UserError
 from megaloom.core.files import DamagedCheckpoint
+from megaloom.core.stores.path import Place
+from megaloom.core.urls import Unreachable
 from megaloom.data.tokenizers.files import TOKENIZER_JSON
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.data.tokenizers.tokenizer import Tokenizer
 from megaloom.training.config.schema import Config
+from megaloom.training.run.folder import RunFolder
 
 T = TypeVar("T")
 
@@ -37,9 +39,10 @@ def kept_keys(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     return {"tokenizer": str(folder), "chat_template": None if is_saved else data.chat_template}
 
 
-def with_own_tokenizer(config: Config, run: Path | None = None) -> Config:
+def with_own_tokenizer(config: Config, run: Place | None = None) -> Config:
     """With the keys that `run`, or else the config's own run, keeps. It may also be one checkpoint."""
-    paths = store.candidates(run) if run else store.saved_steps(config.run_dir / store.CHECKPOINTS).values()
+    own = RunFolder(config.run_dir, config.checkpoint.dir).checkpoints
+    paths = store.candidates(run) if run else store.saved_steps(own).values()
     for path in paths:
         with suppress(DamagedCheckpoint):
             keys = kept_keys(config, Checkpoint(path))
@@ -51,6 +54,8 @@ def or_with_own_tokenizer(use: Callable[[Config], T], config: Config) -> T:
     """For what comes before a checkpoint is chosen: a tokenizer that the run won't take must not refuse it."""
     try:
         return use(config)
+    except Unreachable:
+        raise
     except UserError:
         resumes = config.checkpoint.resume and config.checkpoint.resume_from is None
         if not resumes or (own := with_own_tokenizer(config)) is config:

@@ -1,7 +1,6 @@
 """What a run knows of how its model is to be used: the begin token of its documents, and its source's settings."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.errors import UserError
+from megaloom.core.stores.patience import despite_bad_input
 from megaloom.data.config import DataConfig
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.corpus.reader import Corpus
@@ -114,7 +114,7 @@ def _inherited(source: SavedModel, tokenizer: Tokenizer | None) -> Usage:
     usage, spec = usage_of(source), source.tokenizer()
     if tokenizer is None or spec is None:
         return usage
-    with suppress(UserError):  # The run may have a tokenizer of its own because that one can't be read.
+    with despite_bad_input():  # The run may have a tokenizer of its own because that one can't be read.
         old = load_tokenizer(spec)
         ends = end_tokens(source, usage, old)
         if ends not in (usage.end_tokens, [] if usage.end_tokens else [old.eod]):
@@ -137,7 +137,7 @@ def _frames_in(paths: Sequence[str], tokenizer: Tokenizer) -> list[Frame]:
     bos = None if named is None else tokenizer.token_id(named)
     begin, special, frames = tokenizer.begin or (() if bos is None else (bos,)), tokenizer._spellings()[1], []
     for path in paths:
-        with suppress(UserError):  # A provider may read other formats.
+        with despite_bad_input():  # A provider may read other formats.
             corpus = Corpus(path)
             count = corpus.num_documents
             for number in np.linspace(0, count - 1, min(count, _PROBED_DOCUMENTS)):

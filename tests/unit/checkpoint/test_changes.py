@@ -269,7 +269,7 @@ def test_a_broken_link_to_a_tokenizers_settings_is_not_absence(tmp_path):
 @pytest.mark.parametrize(
     ("path", "problem"),
     [
-        ("gs://bucket/run", "names a remote store"),
+        ("s3:/bucket/run", "names a remote store"),
         (Path("s3://bucket/run"), "names a remote store"),
         ("simplecache::s3://bucket/run", "names a remote store"),
         ("me@login:/scratch/run", "names a remote store"),
@@ -282,6 +282,7 @@ def test_a_path_that_cannot_mean_a_local_folder_is_refused(tmp_path, monkeypatch
     for use in (
         lambda: Config.from_dict({"run_dir": path}),
         lambda: Config.from_dict({"checkpoint": {"resume_from": path}}),
+        lambda: Config.from_dict({"checkpoint": {"dir": path}}),
         lambda: Config.from_dict({"data": {"conversations": "chat.jsonl", "cache_dir": path}}),
         lambda: save(path, [[1]]),
         lambda: load_tokenizer("bytes").save(path),

@@ -1,0 +1,1 @@
+"""Object stores: what their failures mean, paths in them, and local copies of their files."""

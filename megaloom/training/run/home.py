@@ -1,0 +1,74 @@
+"""`checkpoint.dir`: a folder or a URL that holds a run's checkpoints and lock, in the place of its `run_dir`."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megaloom.core.checkpoint import store
+from megaloom.core.checkpoint.foreign import refuse_megatron_format
+from megaloom.core.checkpoint.index import INDEX_CHECKSUM
+from megaloom.core.errors import UserError
+from megaloom.core.paths import is_there
+from megaloom.core.stores.path import Place, StorePath
+from megaloom.training.run.lock import LOCK, RunLock
+from megaloom.training.run.mirror import CONFIG, METRICS, STATUS
+from megaloom.training.run.store_lock import CLAIMS, StoreLock
+
+_VISIBLE_SECONDS = 90  # NFS may show another host's new file only after a minute.
+
+
+@contextmanager
+def holding(folder: Place, setting: str) -> Iterator[RunLock | StoreLock]:
+    if isinstance(folder, Path):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Can't write to {setting}={folder}: {error.strerror}.") from None
+    lock = StoreLock(folder) if isinstance(folder, StorePath) else RunLock(folder, setting)
+    try:
+        yield lock
+    finally:
+        lock.release()
+
+
+def refuse_other_use(home: Place, run_dir: Path) -> None:
+    """Before anything is written there."""
+    refuse_megatron_format(home)
+    if home.resolve() == run_dir.resolve():
+        raise UserError(
+            f"checkpoint.dir={home} is also the run_dir. Give another folder, or leave the key out."
+        )
+    if is_there(home / INDEX_CHECKSUM):
+        raise UserError(
+            f"checkpoint.dir={home} is one checkpoint. Give the folder that holds it, or a new one with this in "
+            "checkpoint.resume_from."
+        )
+    if store.saved_steps(inner := home / store.CHECKPOINTS):
+        raise UserError(
+            f"checkpoint.dir={home} is the folder of a run. To go on with its checkpoints, give {inner}."
+        )
+    for name in (CONFIG, METRICS):
+        if is_there(home / name) and not is_there(home / STATUS) and not store.saved_steps(home):
+            raise UserError(
+                f"checkpoint.dir={home} holds a {name} that no run wrote, and the run would replace it. Give a "
+                "folder of its own."
+            )
+
+
+def check_shared(folder: Place, setting: str, rank: int) -> None:
+    """That this rank sees the lock which the first has just taken."""
+    if isinstance(folder, StorePath):
+        if folder.fence is not None and not (folder / CLAIMS / folder.fence.own).exists():
+            raise UserError(
+                f"Rank {rank} can't see what rank 0 wrote to {setting}={folder}. All hosts need the same endpoint."
+            )
+        return
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not (folder / LOCK).exists():
+        time.sleep(0.1)
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"Rank {rank} can't see what rank 0 wrote to {setting}={folder}. Checkpoints need a folder "
+                "that all hosts share, or an object store's URL in checkpoint.dir."
+            )
