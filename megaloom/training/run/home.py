@@ -44,10 +44,17 @@ def refuse_other_use(home: Place, run_dir: Path) -> None:
             f"checkpoint.dir={home} is one checkpoint. Give the folder that holds it, or a new one with this in "
             "checkpoint.resume_from."
         )
-    if store.saved_steps(inner := home / store.CHECKPOINTS):
+    if store.saved_steps(home / store.CHECKPOINTS):
         raise UserError(
-            f"checkpoint.dir={home} is the folder of a run. To go on with its checkpoints, give {inner}."
+            f"checkpoint.dir={home} is the folder of a run. Give a new one, with this in checkpoint.resume_from."
         )
+    if isinstance(home, Path) and home.resolve().name == store.CHECKPOINTS:
+        run = home.resolve().parent  # Its jobs take its own lock, and would not see ours.
+        if is_there(run / STATUS) and not is_there(run / store.ELSEWHERE):
+            raise UserError(
+                f"checkpoint.dir={home} belongs to the run in {run}. Give that as run_dir, or a new folder with "
+                "this in checkpoint.resume_from."
+            )
     for name in (CONFIG, METRICS):
         if is_there(home / name) and not is_there(home / STATUS) and not store.saved_steps(home):
             raise UserError(

@@ -88,7 +88,8 @@ def test_every_source_gives_from_a_url_what_it_gives_from_a_disk(config, proxy, 
     job(config := config.updated(data={"paths": [corpus]}), 2)
     job(local := on_disk(config, tmp_path / "local").updated(data={"paths": [tmp_path / "corpus"]}), 2)
     assert_identical(state_of(url), state_of(local.run_dir))
-    assert main(["export", url, model := f"{proxy.bucket}/model", "--max-shard-size", "20KB"]) == 0
+    model = f"{proxy.bucket}/model"
+    assert main(["export", url, model, "--max-shard-size", "20KB"]) == 0
 
     states = []
     for number, source in enumerate((str(local.run_dir), url, f"{url}/step_00000002", model)):

@@ -138,6 +138,7 @@ def test_a_folder_serves_as_a_url_does_and_takes_over_a_runs_own_checkpoints(tmp
         (config.run_dir, "is also the run_dir"),
         (unbroken.run_dir, "is the folder of a run"),
         (tmp_path / "shared/step_00000003", "is one checkpoint"),
+        (unbroken.run_dir / "checkpoints", "belongs to the run in"),
         (tmp_path / "mine", "no run wrote"),
     ]:
         with pytest.raises(UserError, match=problem):
