@@ -31,8 +31,7 @@ _SILENCE_SECONDS = 30.0
 class RunLock:
     def __init__(self, folder: Path, setting: str = "run_dir") -> None:
         self._folder, self._record, self._setting = folder, folder / OWNER, setting
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "machine": machine()}
-        self._me["job"] = secrets.token_hex(8)
+        self._me = new_owner()
         with writing(folder):
             self._file = (folder / LOCK).open("ab")
             try:
@@ -129,11 +128,20 @@ class RunLock:
         )
 
 
+def new_owner() -> dict[str, Any]:
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "machine": _machine(),
+        "job": secrets.token_hex(8),
+    }
+
+
 def describe_owner(owner: dict[str, Any]) -> str:
     return f"Process {owner.get('pid')} on {owner['host']}" if "host" in owner else "Another job"
 
 
-def machine() -> str:
+def _machine() -> str:
     """Containers can have one name on different kernels, and different names on one."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -9,7 +9,6 @@ import json
 import math
 import os
 import secrets
-import socket
 import threading
 import time
 from contextlib import suppress
@@ -21,7 +20,7 @@ from megaloom.core.errors import UserError
 from megaloom.core.stores.path import Fence, StorePath
 from megaloom.core.stores.patience import Patience
 from megaloom.training.console import warn
-from megaloom.training.run.lock import describe_owner, machine
+from megaloom.training.run.lock import describe_owner, new_owner
 from megaloom.training.run.stopping import STOP
 
 CLAIMS = ".claims"
@@ -34,8 +33,7 @@ _RELEASE_SECONDS = 5.0
 class StoreLock:
     def __init__(self, folder: StorePath) -> None:
         self._folder, self._claims = folder, folder / CLAIMS
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "job": secrets.token_hex(8)}
-        self._me |= {"machine": _process_table(), "born": _birth(os.getpid())}
+        self._me = new_owner() | {"processes": _process_table(), "born": _birth(os.getpid())}
         self._own = self._claim()
         self.folder = replace(folder, fence=Fence(self._claims.url, self._own.name))
         """Through it, only this job can write, and only while it holds the lock."""
@@ -78,7 +76,8 @@ class StoreLock:
 
     def _await_end(self, number: int, owner: dict[str, Any]) -> None:
         pid = owner.get("pid")
-        if owner.get("born") and owner.get("machine") == self._me["machine"] and pid != os.getpid():
+        is_neighbour = all(owner.get(key) == self._me[key] for key in ("host", "machine", "processes"))
+        if is_neighbour and owner.get("born") and pid != os.getpid():
             if _birth(pid) == owner["born"]:
                 raise self._in_use()
             if _birth(1):  # Or /proc hides other users' processes.
@@ -130,7 +129,7 @@ class StoreLock:
 def _process_table() -> str:
     """Containers on one kernel number their processes apart."""
     with suppress(OSError):
-        return f"{machine()} {socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+        return os.readlink("/proc/self/ns/pid")
     return secrets.token_hex(8)
 
 
