@@ -126,7 +126,7 @@ def _of_megatron(folder: Path, args: Namespace, resumes: bool, is_own: bool) -> 
     )
 
 
-def _of_run(folder: Path, resumes: bool, is_own: bool) -> Origin:
+def _of_run(folder: Place, resumes: bool, is_own: bool) -> Origin:
     checkpoint = _newest(folder)
     record = _record_in(checkpoint)
     return Origin(
@@ -205,7 +205,7 @@ def _holds_checkpoint(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in (INDEX, INDEX_CHECKSUM))
 
 
-def _newest(folder: Path) -> Checkpoint:
+def _newest(folder: Place) -> Checkpoint:
     return store.first_sound(store.candidates(folder), Checkpoint.check_files, None)
 
 
