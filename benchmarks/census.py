@@ -28,7 +28,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from megaloom import Config, UserError
 from megaloom.core import comm
 from megaloom.core.errors import RankFailed
-
 from megaloom.models.auto.blueprint import Blueprint, as_json
 from megaloom.models.auto.shrinking import shrunk
 from megaloom.tools.verify.logical import assemble, local_weights
@@ -56,6 +55,7 @@ _WHERE_NULL = {
     "n_shared_experts": 1,
     "n_group": 1,
     "topk_group": 1,
+    "vocabulary_map": {},
 }
 _DEPTH = re.compile(r"num_hidden_layers|n_layers?|num_layers|decoder_layers|num_blocks|depth")
 
@@ -151,16 +151,19 @@ def config_for(folder: Path, layout: str) -> Config:
 
 
 def train_under(config: Config, plain: dict[str, Any]) -> str:
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        with joined(config) as (config, state):
-            trainer, losses = Trainer(config, state), []
-            load_initial_weights(trainer)
-            for step in range(STEPS):
-                mine = batches(step)[state.dp.rank :: state.dp.size, None]
-                data = ({"tokens": each[:, :-1], "labels": each[:, 1:]} for each in mine)
-                losses.append(trainer.train_step(step + 1, data).losses.means()["lm"])
-            trainer.optimizer.await_parameters()
-            weights = assemble(comm.all_gather_objects(local_weights(trainer), state.host)).tensors
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        joined(config) as (config, state),
+    ):
+        trainer, losses = Trainer(config, state), []
+        load_initial_weights(trainer)
+        for step in range(STEPS):
+            mine = batches(step)[state.dp.rank :: state.dp.size, None]
+            data = ({"tokens": each[:, :-1], "labels": each[:, 1:]} for each in mine)
+            losses.append(trainer.train_step(step + 1, data).losses.means()["lm"])
+        trainer.optimizer.await_parameters()
+        weights = assemble(comm.all_gather_objects(local_weights(trainer), state.host)).tensors
     turned = config.model.skeleton.transposed  # type: ignore[attr-defined]
     changes = {name: plain["end"][name].double() - plain["start"][name] for name in weights}
     floor = 1e-2 * max(change.norm() for change in changes.values())

@@ -1,7 +1,6 @@
 """The files of an export, for a model that transformers builds."""
 
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -71,5 +70,5 @@ def copy_other_files(provider: TransformersProvider, folder: Path, has_tokenizer
         return f"\nwarning: The export lacks the source's other files, such as a processor's. {error}"
     for path in paths:
         if not (folder / path.name).exists() and not (has_tokenizer and _OF_A_TOKENIZER.fullmatch(path.name)):
-            shutil.copyfile(path, folder / path.name)
+            (folder / path.name).write_bytes(path.read_bytes())
     return ""

@@ -23,7 +23,9 @@ from megaloom.core.checkpoint.together import on_every_rank
 from megaloom.core.errors import UserError
 from megaloom.core.local_model import LocalModel
 from megaloom.core.optimizer import DistributedOptimizer
+from megaloom.core.paths import place_of
 from megaloom.core.state import ParallelState
+from megaloom.core.stores.path import StorePath
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.models.auto.provider import TransformersProvider
@@ -239,7 +241,7 @@ class TransformersModel(SavedModel):
         self, folder: Folder, kind: type[ModelProvider], shape_only: bool, trusts_code: bool
     ) -> None:
         self.name, self._folder, self.unused = folder.name, folder, list[str]()
-        files = os.path.abspath(folder.path) if os.path.isdir(Path(self.name).expanduser()) else self.name
+        files = str(local.absolute()) if os.path.isdir(local := Path(self.name).expanduser()) else self.name
         try:
             if not shape_only:
                 check_quantization(folder.config)
@@ -278,14 +280,14 @@ class TransformersModel(SavedModel):
 
 class SavedRun(SavedModel):
     def __init__(self, name: str, kind: type[ModelProvider] | None, trusts_code: bool = False) -> None:
-        self.name, self._path = name, Path(name).expanduser()
+        self.name, self._path = name, place_of(name)
         self.checkpoint = self._newest()
         fields, self._data = (dict(self.checkpoint.config.get(key) or {}) for key in ("model", "data"))
         saved_as, self.started_from = str(fields.pop("provider", None)), fields.get("init_from")
         if fields.get("trust_remote_code") and not trusts_code:
             raise UserError(
-                f"{name} was trained with code from {printable(fields.get('files_from'))}, which is not run unasked. If "
-                "you trust it, pass --trust-remote-code, or set model.trust_remote_code=true."
+                f"{name} was trained with code from {printable(fields.get('files_from'))}, which is not run unasked. "
+                "If you trust it, pass --trust-remote-code, or set model.trust_remote_code=true."
             )
         if kind is None and saved_as not in NAMED:
             raise UserError(
@@ -338,7 +340,7 @@ class MegatronModel(SavedRun):
     checkpoint: MegatronCheckpoint
 
     def _newest(self) -> Checkpoint:
-        return MegatronCheckpoint(self._path)
+        return MegatronCheckpoint(Path(str(self._path)))
 
     def tokenizer(self) -> str | None:
         return self.checkpoint.tokenizer()
@@ -351,7 +353,8 @@ class MegatronModel(SavedRun):
 
 def is_run(name: str) -> bool:
     """Whether `init_from` takes it for a run or a checkpoint, and not for a Hugging Face name or folder."""
-    path = Path(name).expanduser()
+    if isinstance(path := place_of(name), StorePath):
+        return not (path / CONFIG).exists()
     return bool(name) and os.path.isdir(path) and not os.path.lexists(path / CONFIG)
 
 
@@ -362,11 +365,11 @@ def open_saved_model(
 
     `kind` is the provider that the user named, if any. With `shape_only`, the folder need have no weights.
     """
-    path = Path(name).expanduser()
+    path = place_of(name)
     if name and is_megatron(path):
         return MegatronModel(name, kind)
     if is_run(name):
-        if os.path.lexists(path / "adapter_config.json"):
+        if any(path.glob("adapter_config.json")):
             raise UserError(
                 f"{name} holds only adapters. Name the run, or an export of it without --adapter."
             )

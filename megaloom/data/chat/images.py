@@ -95,7 +95,7 @@ class Picture(NamedTuple):
 
 
 def source_of(value: Any) -> Source | None:
-    """Of a part or an entry, as transformers, datasets, OpenAI and Anthropic spell it. None if it only holds a place."""
+    """As transformers, datasets, OpenAI and Anthropic spell it. None for a part that only holds a place."""
     if isinstance(value, dict):
         for key in ("bytes", "base64", "data"):
             if content := value.get(key):
@@ -173,7 +173,7 @@ class StoredImages(NamedTuple):
     firsts: np.ndarray
     """Each sequence's first image, and then their number."""
 
-    def inputs(self, sequences: Sequence[int], tokens: Tensor) -> dict[str, Any]:
+    def inputs(self, sequences: np.ndarray, tokens: Tensor) -> dict[str, Any]:
         """What a sample of these sequences gives the model beside its tokens."""
         numbers = [each for sequence in sequences for each in range(*self.firsts[sequence : sequence + 2])]
         stored = (self.content[slice(*self.bounds[number : number + 2])].tobytes() for number in numbers)
@@ -187,7 +187,7 @@ class StoredImages(NamedTuple):
 
 
 def collate_with_images(samples: list[dict[str, Any]]) -> dict[str, Tensor]:
-    """The images' tensors are joined along their first dimension, and padded in the others. With none, there are none."""
+    """The images' tensors are joined along their first dimension, and padded in the others."""
     batch = default_collate(
         [{name: each for name, each in sample.items() if name != "images"} for sample in samples]
     )

@@ -1,16 +1,21 @@
 """From the content of a config.json to transformers' own config and model."""
 
+import atexit
 import json
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from megaloom.core.errors import UserError, suggest
+from megaloom.core.stores.path import StorePath
 from megaloom.models.huggingface.folder import Folder
 
 _NOT_FINITE = "__float__"  # transformers' way to keep infinity in JSON
@@ -100,8 +105,13 @@ def set_attention(model: Any, name: str) -> None:
 def local_files(name: str) -> str:
     """A folder that has all the model's files but its weights."""
     folder = Folder(name)
-    folder.other_files()
-    return str(folder.path)
+    paths = folder.other_files()
+    if not isinstance(folder.path, StorePath):
+        return str(folder.path)
+    atexit.register(shutil.rmtree, copy := tempfile.mkdtemp(prefix="megaloom-model-"), ignore_errors=True)
+    for path in paths:
+        Path(copy, path.name).write_bytes(path.read_bytes())
+    return copy
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class Reading(NamedTuple):
@@ -30,11 +30,11 @@ def model_arguments(
 
 
 @cache
-def argument_names(kind: type[nn.Module]) -> list[str]:
+def argument_names(kind: Any) -> list[str]:
     return list(inspect.signature(kind.forward).parameters)[1:]
 
 
-def split_stream(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Tensor, tuple[Any, ...], dict[str, Any]]:
+def split_stream(layer: Any, args: Any, kwargs: Any) -> tuple[Tensor, tuple[Any, ...], dict[str, Any]]:
     """The residual stream, which is a layer's first argument, and the others."""
     if args:
         return args[0], args[1:], kwargs

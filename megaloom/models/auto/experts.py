@@ -1,5 +1,6 @@
 """A model's stacked experts, with our dispatch and grouped GEMMs. Its own router still chooses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,8 @@ def sizes_of(stacked: Any) -> tuple[int, int, int]:
 
 
 class Experts(nn.Module):
+    _activate: Callable[[Tensor], Tensor]
+
     def __init__(
         self, stacked: Any, state: ParallelState, running: Running, tally: str, balances: bool
     ) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from megaloom.core.batch import required_field
 from megaloom.core.errors import UserError, either
 from megaloom.core.pipeline import Stage
+from megaloom.core.urls import refuse_secrets
 from megaloom.models.auto import limits
 from megaloom.models.auto.blueprint import Blueprint, as_json
 from megaloom.models.auto.experts import sizes_of
@@ -143,6 +144,11 @@ class TransformersProvider(ModelProvider):
     @property
     def _has_vision_tower(self) -> bool:
         return any("image" in tower.input_modalities for tower in self.skeleton.towers.values())
+
+    @field_validator("files_from")
+    @classmethod
+    def _has_no_secrets(cls, name: str | None) -> str | None:
+        return name and refuse_secrets(name, "model.files_from")
 
     @field_validator("config", "shrunken_config")
     @classmethod

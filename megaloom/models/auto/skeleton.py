@@ -18,6 +18,10 @@ from megaloom.models.auto.initial_values import initialize
 class Anatomy:
     """It serves a model with storage as well."""
 
+    path: str
+    layers: nn.ModuleList
+    """The largest list of modules outside the towers."""
+
     def __init__(self, model: Any) -> None:
         self.model, self.text_config = model, model.config.get_text_config(decoder=True)
         self.names: dict[nn.Parameter, str] = {}
@@ -39,7 +43,7 @@ class Anatomy:
     def is_in_tower(self, path: str) -> bool:
         return any(f"{path}.".startswith(f"{tower}.") for tower in self.towers)
 
-    def in_layers(self) -> Iterator[tuple[str, nn.Module]]:
+    def in_layers(self) -> Iterator[tuple[str, Any]]:
         return self.layers.named_modules(prefix=self.path)
 
     @property
@@ -84,12 +88,12 @@ class Anatomy:
                     getattr(recorder, "target_class", recorder),
                     getattr(recorder, "layer_name", ""),
                 )
-                for path, module in self.in_layers() if isinstance(kind, type) else ():
-                    if isinstance(module, kind) and f".{(within or '').strip('.')}" in path:
+                for path, module in self.in_layers():
+                    if kind in type(module).__mro__ and f".{(within or '').strip('.')}" in path:
                         found[path] = getattr(recorder, "index", 0)
         return found
 
-    def _towers(self, path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    def _towers(self, path: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
         config = self.model.config
         kinds = tuple(
             type(own)

@@ -86,7 +86,7 @@ class Splitting:
     def whole(self, parameter: nn.Parameter) -> None:
         self.adopt(parameter, self._tp.parameter(parameter.shape, init=0.0, used_on="whole"))
 
-    def embedding(self, table: nn.Embedding) -> VocabParallelEmbedding:
+    def embedding(self, table: Any) -> VocabParallelEmbedding:
         ours = VocabParallelEmbedding(self._tp, *table.weight.shape, init=0.0)
         ours.weight = self.adopt(table.weight, ours.weight)
         return ours
@@ -138,13 +138,13 @@ class _SplitEmbedding(nn.Embedding):
         return torch.where((input == self.padding_idx)[..., None], vectors.detach(), vectors)
 
 
-def split_embedding(table: nn.Embedding, ours: VocabParallelEmbedding) -> None:
+def split_embedding(table: Any, ours: VocabParallelEmbedding) -> None:
     table.__class__ = _split_kind(type(table))
     table.split = ours
 
 
 @cache
-def _split_kind(kind: type[nn.Embedding]) -> type:
+def _split_kind(kind: Any) -> type:
     return _SplitEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _SplitEmbedding), {})
 
 

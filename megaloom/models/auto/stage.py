@@ -50,6 +50,9 @@ _pass: ContextVar[_Pass] = ContextVar("pass")
 class TransformersStage(Stage):
     """Its modules and parameters have the names that they have in transformers."""
 
+    _root: Any
+    """The model itself. It is no child, but shares its children with the stage."""
+
     def __init__(self, provider: Any, stage: StagePlan) -> None:
         super().__init__()
         blueprint = provider.blueprint

@@ -63,7 +63,7 @@ class ModuleWeights:
         for name in names:
             if found[name].shape != shape:
                 raise UserError(
-                    f"{self._where}: {name} has the shape {tuple(found[name].shape)}, but the model's is {tuple(shape)}."
+                    f"{self._where}: {name} has the shape {tuple(found[name].shape)}, and the model's {tuple(shape)}."
                 )
         for name in others:
             parts = boxes.cut_to_size(boxes.whole(shape), _COMPARED_AT_ONCE)

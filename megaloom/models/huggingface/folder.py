@@ -8,7 +8,8 @@ from typing import Any
 
 from megaloom.core import hub
 from megaloom.core.errors import UserError
-from megaloom.core.paths import is_there
+from megaloom.core.paths import is_there, place_of
+from megaloom.core.stores.path import Place, StorePath
 from megaloom.models.huggingface.stored import tensors_in
 
 CONFIG = "config.json"
@@ -19,21 +20,22 @@ INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 _WEIGHT_FILE = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx\w*|tflite)(\.index\.json)?"
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx\w*|tflite|nemo|npz|pkl|tar|zip)(\.index\.json)?"
 )
 
 
 class Folder:
     def __init__(self, name: str) -> None:
-        self.name, self.path = name, Path(name).expanduser()
-        self._repository = None if name and os.path.isdir(self.path) else _open_repository(name)
+        self.name, self.path = name, place_of(name)
+        is_folder = isinstance(self.path, StorePath) or (name and os.path.isdir(self.path))
+        self._repository = None if is_folder else _open_repository(name)
         if self._repository is not None:
             self.path = self._repository.folder
         if self.find(CONFIG) is None:
             raise UserError(f"{name} has no {CONFIG}, so it is not a Hugging Face model.")
         self.config = self.read_json(CONFIG)
 
-    def find(self, file: str, required: bool = True) -> Path | None:
+    def find(self, file: str, required: bool = True) -> Place | None:
         """A file directly in the folder. Neither its name nor a link may lead anywhere else.
 
         One that isn't `required` may be missing from an offline cache.
@@ -42,6 +44,8 @@ class Folder:
             raise UserError(f"{self.name} names {file!r}, which is not a file in its own folder.")
         if self._repository is not None:
             return self._repository.find(file, required)
+        if isinstance(self.path, StorePath):
+            return self.path / file if (self.path / file).is_file() else None
         path, home = self.path / file, self.path.resolve()
         if home.parent.name == "snapshots" and home.parent.parent.name.startswith("models--"):
             home = home.parents[2]  # In the hub's cache, every file is a link to a blob.
@@ -74,18 +78,18 @@ class Folder:
                     self.find(path.name)
         return any(map(self.find, _VOCABULARIES))
 
-    def other_files(self) -> list[Path]:
+    def other_files(self) -> list[Place]:
         """All but the weights, in any of their formats."""
         if self._repository is not None and self._repository.files is not None:
             names = self._repository.files
         else:
-            names = sorted(os.listdir(self.path))
+            names = sorted(path.name for path in self.path.iterdir())
         wanted = (
             name for name in names if re.fullmatch(r"\w[^/\\:]*", name) and not _WEIGHT_FILE.fullmatch(name)
         )
         return [path for name in wanted if (path := self.find(name, required=False))]
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Place]:
         offline = ", or the hub can't be reached" if self._repository and not self._repository.files else ""
         if single := self.find(WEIGHTS):
             return [single]

@@ -12,6 +12,7 @@ from megaloom.core.checkpoint.index import INDEX, INDEX_CHECKSUM
 from megaloom.core.errors import UserError, either
 from megaloom.core.files import reading
 from megaloom.core.paths import local_path
+from megaloom.core.stores.path import Place
 from megaloom.data.text_encoding import printable, read_text
 from megaloom.models.huggingface.folder import CONFIG
 from megaloom.tools.megatron.flags import FLAGS
@@ -125,7 +126,7 @@ def _of_megatron(folder: Path, args: Namespace, resumes: bool, is_own: bool) -> 
     )
 
 
-def _of_run(folder: Path, resumes: bool, is_own: bool) -> Origin:
+def _of_run(folder: Place, resumes: bool, is_own: bool) -> Origin:
     checkpoint = _newest(folder)
     record = _record_in(checkpoint)
     return Origin(
@@ -204,11 +205,11 @@ def _holds_checkpoint(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in (INDEX, INDEX_CHECKSUM))
 
 
-def _newest(folder: Path) -> Checkpoint:
+def _newest(folder: Place) -> Checkpoint:
     return store.first_sound(store.candidates(folder), Checkpoint.check_files, None)
 
 
-def _at_step(folder: Path, step: int) -> Path:
+def _at_step(folder: Path, step: int) -> Place:
     steps = store.saved_steps(folder / store.CHECKPOINTS) or store.saved_steps(folder)
     if step not in steps:
         hint = f"Use {either(sorted(steps))}." if steps else "It is one checkpoint, so remove the flag."

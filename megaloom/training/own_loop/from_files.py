@@ -20,7 +20,7 @@ from megaloom.models.huggingface.weights import stored_tensors
 
 class FromFiles:
     def __init__(self, module: nn.Module, weights: str | os.PathLike[str], speaks: bool) -> None:
-        """It gives the buffers their values at once. `weights` is a safetensors file, or a Hugging Face name or folder."""
+        """It gives the buffers their values at once."""
         where = os.fspath(weights)
         is_file = os.path.isfile(path := Path(where).expanduser())
         stored = dict(tensors_in(path)) if is_file else stored_tensors(Folder(where))

@@ -1,6 +1,5 @@
 """What a run reads from outside its folder: it records them, and a resume keeps them, names the change, or refuses."""
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -9,6 +8,7 @@ from megaloom.core import comm, hub
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.together import on_every_rank, on_first_rank
 from megaloom.core.errors import UserError
+from megaloom.core.stores.patience import despite_bad_input
 from megaloom.data.corpus.reader import Corpus
 from megaloom.data.texts.encoder import Encoder
 from megaloom.data.texts.source import is_text, open_text, text_files
@@ -97,7 +97,7 @@ def fingerprints(config: Config) -> dict[str, str]:
     held_out, encoder = (*data.valid_paths, *data.test_paths), cache(partial(Encoder, data))
     texts = {*data.texts, *filter(is_text, () if data.conversations else held_out)}
     for path in (*data.paths, *data.texts, *held_out):
-        with suppress(UserError):  # A provider may read other formats. Opening the data reports the rest.
+        with despite_bad_input():  # A provider may read other formats. Opening the data reports the rest.
             source = open_text(path, text_files(path), data, encoder()) if path in texts else Corpus(path)
             found[path] = source.fingerprint
     return found

@@ -186,7 +186,7 @@ def test_a_folders_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
         "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"},
     }
     (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | keys))
-    with pytest.raises(UserError, match="model.trust_remote_code=true"):
+    with pytest.raises(UserError, match=r"model.trust_remote_code=true"):
         run_config(tmp_path)
     assert not (tmp_path / "ran").exists()
 

@@ -227,7 +227,7 @@ def test_a_model_or_a_template_for_text_refuses_images(llava, tmp_path):
     with pytest.raises(UserError, match="writes no images"):
         batches_of(config_for(llava, path, chat_template=template))
     save(tmp_path / "text", "llama")
-    with pytest.raises(UserError, match="takes only text.*model.provider=transformers"):
+    with pytest.raises(UserError, match=r"takes only text.*model.provider=transformers"):
         batches_of(config_for(tmp_path / "text", path, "llama", tokenizer=str(llava), chat_template=template))
 
 
