@@ -34,6 +34,7 @@ class Case:
 _WITH_EXPERTS = ("--experts=eager", "--experts=grouped_mm", "--experts=eager --compile")
 # transformers' loop over the experts is already the slower with 64 of them.
 _GROUPED = ("--experts=grouped_mm",)
+_ANY_MODEL = "provider=transformers"  # megaloom again, on transformers' modules
 CASES = {
     "dp2-bf16": Case(precision="bf16"),
     "dp2-fp32": Case(precision="fp32"),
@@ -42,6 +43,7 @@ CASES = {
     "zero3": Case(("fsdp2", "deepspeed"), parallel={"data_parallel": "zero3"}),
     "long": Case(workload="long"),
     "mixtral": Case(("ddp",), workload="sparse", variants=_WITH_EXPERTS),
+    "transformers": Case((_ANY_MODEL,)),
     "deepseek": Case(("ddp",), parallel={"ep": 2}, workload="deepseek", variants=_GROUPED),
     "qwen3.5": Case(("ddp",), workload="qwen3.5"),
     "qwen3.5-sparse": Case(("ddp",), parallel={"ep": 2}, workload="qwen3.5-sparse", variants=_GROUPED),
@@ -56,13 +58,14 @@ def their_config(workload: Workload) -> dict[str, Any]:
     return keys | {"output_router_logits": "router_aux_loss_coef" in keys}
 
 
-def write_config(folder: Path, workload: Workload, case: Case) -> Path:
+def write_config(folder: Path, workload: Workload, case: Case, model: dict[str, Any] | None = None) -> Path:
+    folder.mkdir(exist_ok=True)
     with write_corpus(folder / "corpus", token_dtype(workload.vocab)) as writer:
         for document in np.random.default_rng(0).integers(workload.vocab, size=(1000, 1000)):
             writer.add_document(document)
     config = {
         "run_dir": str(folder / "run"),
-        "model": model_section(workload),
+        "model": model or model_section(workload),
         "data": {"paths": [str(folder / "corpus")], "seq_length": workload.length},
         "parallel": {"timeout_minutes": 120, **case.parallel},
         "train": {
@@ -97,6 +100,13 @@ def run_case(name: str, args: argparse.Namespace) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         contenders = [start("megaloom", "megaloom", "train", str(write_config(folder, workload, case)))]
         for peer in args.peers or case.peers:
+            if peer == _ANY_MODEL:
+                model = {"provider": "transformers", "config": their_config(workload)}
+                del model["config"]["output_router_logits"]
+                contenders.append(
+                    start(peer, "megaloom", "train", str(write_config(folder / "any", workload, case, model)))
+                )
+                continue
             command = [
                 "benchmarks.peers",
                 peer,

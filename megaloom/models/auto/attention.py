@@ -6,12 +6,13 @@ Where a model asks for a mask it gets a `Pattern`, which its layers hand on to t
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megaloom.core.comm import Group
 from megaloom.core.context_parallel import ContextParallel
 from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.core.kernels.scoring import Scoring
@@ -20,6 +21,7 @@ from megaloom.models.auto.blueprint import library
 OURS = "megaloom"
 
 _NO_PART_OF_SCORES = ("position_ids", "cache_position", "position_embeddings", "token_type_ids")
+_ALONE = Group("alone", (0,), 0, None)  # type: ignore[arg-type]
 
 
 class Unsupported(Exception):
@@ -30,8 +32,8 @@ class Unsupported(Exception):
 class Pattern:
     """Causal attention within documents and a window."""
 
-    cp: ContextParallel
-    document_starts: Tensor | None
+    document_starts: Tensor | None = None
+    cp: ContextParallel = field(default_factory=lambda: ContextParallel(_ALONE))
     stream: int | None = None
     recompute: bool = False
     cache: KVCache | None = None
@@ -52,6 +54,27 @@ def attending(pattern: Pattern) -> Iterator[None]:
         yield
     finally:
         _pattern.reset(token)
+
+
+@contextmanager
+def masks_within_documents(attention: str, text_config: Any, starts: Tensor) -> Iterator[None]:
+    """For a model that keeps its own attention: the masks that it asks for also keep documents apart."""
+    masking = library("masking_utils")
+    makers = masking.ALL_MASK_ATTENTION_FUNCTIONS
+    usual = makers[attention]
+
+    def make(batch_size: int, q_length: int, mask_function: Any, **others: Any) -> Any:
+        if others.get("config") is text_config:
+            tokens = torch.arange(batch_size * q_length, device=starts.device).view(batch_size, -1)
+            same = masking.packed_sequence_mask_function(torch.bucketize(tokens, starts.long(), right=True))
+            mask_function, others["allow_is_causal_skip"] = masking.and_masks(mask_function, same), False
+        return usual(batch_size=batch_size, q_length=q_length, mask_function=mask_function, **others)
+
+    makers[attention] = make
+    try:
+        yield
+    finally:
+        del makers[attention]
 
 
 def _describe_mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Pattern:

@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from megaloom.models.auto.attention import OURS, Pattern, attending, masks_within_documents
 
 
 class Reading(NamedTuple):
@@ -15,23 +18,36 @@ class Reading(NamedTuple):
     attention: str = "eager"
     takes_positions: bool = False
     """False where it counts them in a way of its own, as with an offset or over an image's rows."""
+    masks_by_positions: bool = False
+    """Whether transformers finds the documents itself, where positions start again. Its chunks then start there too."""
 
 
-def model_arguments(
-    inputs: dict[str, Tensor], positions: Tensor | None, masks_by_positions: bool
-) -> dict[str, Any]:
-    """Without a padding mask, transformers takes positions that start again for a new document."""
+def logits_of(
+    model: Any, inputs: dict[str, Tensor], reading: Reading, pattern: Pattern, positions: Tensor | None = None
+) -> Any:
     arguments: dict[str, Any] = {**inputs, "use_cache": False, "return_dict": True}
-    if positions is not None:
+    if positions is not None and reading.takes_positions:
         arguments["position_ids"] = positions.expand_as(inputs["input_ids"])
-    if not masks_by_positions:
-        arguments["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    return arguments
+    starts = None if reading.attention == OURS else pattern.document_starts
+    with ExitStack() as stack:
+        stack.enter_context(attending(pattern))
+        if starts is None or not reading.masks_by_positions:
+            arguments["attention_mask"] = torch.ones_like(
+                inputs["input_ids"]
+            )  # Given one, it looks for none.
+            if starts is not None:
+                text_config = model.config.get_text_config(decoder=True)
+                stack.enter_context(masks_within_documents(reading.attention, text_config, starts))
+        return model(**arguments).logits
+
+
+def argument_names(module: Any) -> list[str]:
+    return _argument_names(type(module).forward)
 
 
 @cache
-def argument_names(kind: Any) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _argument_names(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 def split_stream(layer: Any, args: Any, kwargs: Any) -> tuple[Tensor, tuple[Any, ...], dict[str, Any]]:
@@ -39,7 +55,7 @@ def split_stream(layer: Any, args: Any, kwargs: Any) -> tuple[Tensor, tuple[Any,
     if args:
         return args[0], args[1:], kwargs
     others = dict(kwargs)
-    return others.pop(argument_names(type(layer))[0]), (), others
+    return others.pop(argument_names(layer)[0]), (), others
 
 
 def stream_of(output: Any) -> Tensor:

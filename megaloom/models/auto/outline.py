@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from megaloom.core.torch_private import disable_current_modes
-from megaloom.models.auto.attention import Pattern, attending
+from megaloom.models.auto.attention import Pattern
 from megaloom.models.auto.blueprint import Blueprint, explained
-from megaloom.models.auto.calls import model_arguments, split_stream
+from megaloom.models.auto.calls import Reading, logits_of, split_stream
 from megaloom.models.auto.copying import partial_copy
 from megaloom.models.auto.skeleton import skeleton_of
 from megaloom.models.auto.survey import survey_of
@@ -55,8 +55,7 @@ def outline_of(blueprint: Blueprint) -> Outline:
             model.get_output_embeddings().forward = lambda _: probe.clone()
         rows = {"input_ids": torch.arange(_LENGTH).repeat(_SEQUENCES, 1) % skeleton.text_config.vocab_size}
         try:
-            with attending(Pattern(None, None)):  # type: ignore[arg-type]
-                logits = model(**model_arguments(rows, None, False)).logits
+            logits = logits_of(model, rows, Reading(), Pattern())
         except Exception:  # It needs its layers, so it gets neither a pipeline nor the fused loss.
             return Outline()
         has_bias = skeleton.head is not None and skeleton.head.bias is not None

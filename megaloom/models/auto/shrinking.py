@@ -89,8 +89,11 @@ class _Section:
 
     def shrink(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         small = {name: self._value(str(name), value, keys) for name, value in keys.items()}
-        if "qk_rope_head_dim" in small and "qk_head_dim" in small:
-            small["qk_head_dim"] = small["qk_rope_head_dim"] + small["qk_nope_head_dim"]
+        for rotary in (name for name in keys if str(name).endswith("qk_rope_head_dim") and keys[name]):
+            prefix, plain = rotary.removesuffix("qk_rope_head_dim"), rotary.replace("rope", "nope")
+            for whole in (f"{prefix}qk_head_dim", f"{prefix}head_dim"):
+                if keys.get(plain) and keys.get(whole) == keys[rotary] + keys[plain]:
+                    small[whole] = small[rotary] + small[plain]
         return small
 
     def _value(self, name: str, value: Any, beside: Mapping[str, Any]) -> Any:
@@ -148,8 +151,9 @@ class _Section:
         return value
 
     def _head_count(self, name: str, value: int, beside: Mapping[str, Any]) -> int:
-        if name.startswith("index"):  # They choose keys, and every rank has all of them.
-            return min(value, 2)
+        if name.startswith("index"):  # They choose keys, and with few of them the scores would tie.
+            group = (self._heads or 1) // (beside.get("num_key_value_heads") or 1)
+            return min(value, 2 if value <= group else 16)
         queries = beside.get(name.replace("key_value", "attention")) if "key_value" in name else None
         if _KV_HEADS.fullmatch(name) and value != (queries or self._heads):
             # Fewer than the ranks stay so, since their ranks then share them.

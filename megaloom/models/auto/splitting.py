@@ -139,7 +139,7 @@ class _SplitEmbedding(nn.Embedding):
 
 
 def split_embedding(table: Any, ours: VocabParallelEmbedding) -> None:
-    table.__class__ = _split_kind(type(table))
+    table.__class__ = _split_kind(table.__class__)
     table.split = ours
 
 

@@ -17,9 +17,9 @@ from megaloom.core.microbatch import Microbatch
 from megaloom.core.pipeline import Stage, TensorSpec
 from megaloom.core.tensor_parallel import VocabParallelHead
 from megaloom.core.tensor_parallel.vocabulary import token_weights
-from megaloom.models.auto.attention import OURS, Pattern, attending
+from megaloom.models.auto.attention import Pattern
 from megaloom.models.auto.blueprint import library, set_attention
-from megaloom.models.auto.calls import argument_names, model_arguments, split_stream, stream_of, with_stream
+from megaloom.models.auto.calls import argument_names, logits_of, split_stream, stream_of, with_stream
 from megaloom.models.auto.copying import partial_copy
 from megaloom.models.auto.experts import Experts, Running
 from megaloom.models.auto.outline import outline_of
@@ -94,13 +94,14 @@ class TransformersStage(Stage):
             return inputs[0]
         stream = tp.rank if tp.size > 1 else None
         pattern = Pattern(
-            stage.cp, microbatch.document_starts, stream, microbatch.recomputes_attention, microbatch.cache
+            microbatch.document_starts, stage.cp, stream, microbatch.recomputes_attention, microbatch.cache
         )
         # A copy, since a model may write to its residual stream.
         token = _pass.set(_Pass(microbatch, inputs[0].clone() if inputs else None))
         try:
-            with attending(pattern), random_scope(stage, microbatch, ("outside layers", stage.is_first)):
-                output, scale = self._root(**self._arguments(microbatch)).logits, 1.0
+            with random_scope(stage, microbatch, ("outside layers", stage.is_first)):
+                how = self._survey.reading, pattern, microbatch.positions
+                output, scale = logits_of(self._root, self._inputs(microbatch.batch), *how), 1.0
             if not stage.is_last:
                 raise UserError(f"{type(self._root).__name__} never came to layer {stage.layers.stop}.")
         except _Reached as reached:
@@ -214,21 +215,18 @@ class TransformersStage(Stage):
                 return with_stream(output, lambda _: received)
         return output
 
-    def _arguments(self, microbatch: TokenBatch) -> dict[str, Any]:
-        batch, reading, dtype = microbatch.batch, self._survey.reading, self.stage.dtype
+    def _inputs(self, batch: Any) -> dict[str, Tensor]:
+        """The fields of the batch that the model's forward() names."""
         inputs = {"input_ids": tokens_of(batch).long()}
-        for name in argument_names(type(self._root)):
+        for name in argument_names(self._root):
             if name not in _SET_HERE and isinstance(value := batch_field(batch, name), Tensor):
                 if not value.is_floating_point():
                     inputs[name] = value
                 elif not self.provider.images:
                     raise UserError(f"The batch has {name!r}, which takes model.images=true.")
                 elif self._has_tower:
-                    inputs[name] = value.to(dtype)
-        by_positions = microbatch.document_starts is not None and reading.attention != OURS
-        return model_arguments(
-            inputs, microbatch.positions if reading.takes_positions else None, by_positions
-        )
+                    inputs[name] = value.to(self.stage.dtype)
+        return inputs
 
     def _recompute_towers(self) -> None:
         kind = library("modeling_layers").GradientCheckpointingLayer

@@ -10,15 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from megaloom.core.comm import Group
-from megaloom.core.context_parallel import ContextParallel
 from megaloom.core.errors import UserError
 from megaloom.core.randomness import all_seeded
 from megaloom.core.torch_private import disable_current_modes
 from megaloom.models.auto import examples
-from megaloom.models.auto.attention import OURS, Pattern, attending
+from megaloom.models.auto.attention import OURS, Pattern
 from megaloom.models.auto.blueprint import Blueprint, Failure, explained, set_attention
-from megaloom.models.auto.calls import Reading, model_arguments, split_stream, stream_of, with_stream
+from megaloom.models.auto.calls import Reading, logits_of, split_stream, stream_of, with_stream
 from megaloom.models.auto.dependencies import Following, Origins
 from megaloom.models.auto.images import Processor
 from megaloom.models.auto.shrinking import shrunk
@@ -26,6 +24,7 @@ from megaloom.models.auto.skeleton import Anatomy
 
 _ROUNDING = 1e-4
 _NOISE = 0.05
+_PLAIN = Reading()
 
 
 @contextmanager
@@ -110,15 +109,15 @@ class Survey:
             else _stream_dtypes(self._small, dtype)
         )
 
-    def _logits(self, inputs: examples.Document, reading: Reading = Reading(), **packing: Any) -> Tensor:  # noqa: B008
-        model, starts = self._anatomy.model, packing.get("cu_seqlens")
-        positions = packing.get("position_ids", torch.arange(examples.length_of(inputs))[None])
-        by_positions = starts is not None and reading.attention != OURS
-        arguments = model_arguments(inputs, positions if reading.takes_positions else None, by_positions)
-        alone = ContextParallel(Group("alone", (0,), 0, None))  # type: ignore[arg-type]
-        set_attention(model, reading.attention)
-        with attending(Pattern(alone, starts, is_trial=True)):
-            return model(**arguments).logits
+    def _logits(
+        self, documents: list[examples.Document], reading: Reading = _PLAIN, is_packed: bool = False
+    ) -> Tensor:
+        """Unless they are packed, the documents are one text."""
+        inputs = examples.joined(documents)
+        batch = examples.as_batch([documents if is_packed else [inputs]], apart=is_packed, from_zero=True)
+        set_attention(self._anatomy.model, reading.attention)
+        pattern = Pattern(batch.get("cu_seqlens"), is_trial=True)
+        return logits_of(self._anatomy.model, inputs, reading, pattern, batch["position_ids"])
 
     def _follow(self) -> None:
         anatomy, following, count = self._anatomy, Following(), len(self._anatomy.layers)
@@ -148,7 +147,7 @@ class Survey:
                     stack.enter_context(module.register_forward_hook(partial(self._note_linear, path)))
             lookups = stack.enter_context(_Lookups(anatomy))
             with following:
-                self._expected = self._logits(examples.joined(self._documents))
+                self._expected = self._logits(self._documents)
         self.needs.append(following.origins(self._expected))
         self.only_looks_up = not lookups.has_other_use
         if not self.order:
@@ -166,7 +165,7 @@ class Survey:
                     self.linear_kinds.add(type(module))
 
     def _refuse_foresight(self) -> None:
-        changed = self._logits(examples.joined([self._documents[0], examples.document(19, 2)]))
+        changed = self._logits([self._documents[0], examples.document(19, 2)])
         start = examples.length_of(self._documents[0])
         if not _are_close(changed[:, :start], self._expected[:, :start]):
             raise UserError(
@@ -175,20 +174,28 @@ class Survey:
             )
 
     def _choose_reading(self) -> Reading:
-        def agrees(reading: Reading) -> bool:
+        def gives(expected: Tensor, reading: Reading, is_packed: bool = False) -> bool:
             try:
-                return _are_close(self._logits(examples.joined(self._documents), reading), self._expected)
+                return _are_close(self._logits(self._documents, reading, is_packed), expected)
             except Exception:  # Whatever a model's code makes of an argument that it didn't expect.
                 return False
 
-        model, takes_positions = self._anatomy.model, agrees(Reading("eager", True))
+        model, plain = self._anatomy.model, Reading("eager", gives(self._expected, Reading("eager", True)))
         fused = [OURS, *(["sdpa"] if model._supports_sdpa else [])] * model._can_set_attn_implementation()
-        readings = (Reading(attention, takes_positions) for attention in fused)
-        return next(filter(agrees, readings), Reading("eager", takes_positions))
+        readings = (plain._replace(attention=attention) for attention in fused)
+        reading = next((each for each in readings if gives(self._expected, each)), plain)
+        if reading.attention == OURS:
+            return reading
+        apart, by_positions = (
+            torch.cat([self._logits([each]) for each in self._documents], 1),
+            reading._replace(masks_by_positions=True),
+        )
+        return (
+            by_positions if not gives(apart, reading, True) and gives(apart, by_positions, True) else reading
+        )
 
     def _watch_packed(self, documents: list[examples.Document]) -> list[tuple[str, Tensor]]:
         seen, inputs = [], examples.joined(documents)
-        batch = examples.as_batch([documents], apart=True, from_zero=True)
 
         def note(name: str, _: nn.Module, __: Any, output: Any) -> None:
             stream = stream_of(output) if isinstance(output, tuple | Tensor) else None
@@ -200,9 +207,7 @@ class Survey:
                 if path.count(".") == self._anatomy.path.count(".") + 2:
                     name = f"{path} ({type(module).__name__})"
                     stack.enter_context(module.register_forward_hook(partial(note, name)))
-            logits = self._logits(
-                inputs, self.reading, **{key: batch[key] for key in ("cu_seqlens", "position_ids")}
-            )
+            logits = self._logits(documents, self.reading, is_packed=True)
         return [*seen, (type(self._anatomy.model).__name__, logits)]
 
 
@@ -237,7 +242,7 @@ def _stream_dtypes(small: Blueprint, dtype: torch.dtype) -> list[torch.dtype]:
                 with_kwargs=True,
             )
         layer.register_forward_hook(lambda _, __, output: dtypes.append(stream_of(output).dtype))
-        anatomy.model(**model_arguments(examples.document(8, 0), None, False))
+        logits_of(anatomy.model, examples.document(8, 0), _PLAIN, Pattern())
     return dtypes
 
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from benchmarks import census
 from megaloom import UserError
@@ -22,6 +23,7 @@ from megaloom.training.job import joined
 from megaloom.training.step import Trainer
 from tests.support.ranks import on_ranks
 from tests.support.runs import assemble, assert_same_steps, train
+from tests.support.tiny import random_weight
 from tests.unit.auto.support import SIZES, config_of, keys_of
 
 PACKED = {"reset_attention_mask": True, "reset_position_ids": True}
@@ -94,8 +96,31 @@ def tokens(step, config):
 def test_muon_and_the_balance_loss_depend_on_no_layout(parallel):
     sections = {"model": {"balance_loss_weight": 0.5}, "optimizer": {"name": "muon", "eps": 1e-3}}
     expected = train(config_of("mixtral", **sections), 1, tokens)
-    assert 1.5 < expected[0].losses["balance"] < 4  # top_k, where it is even
     assert_same_steps(train(config_of("mixtral", parallel=parallel, **sections), 2, tokens), expected, 2e-3)
+
+
+@pytest.mark.slow
+def test_the_balance_loss_is_that_of_transformers_for_each_layer_and_sequence():
+    config = config_of("mixtral", model={"balance_loss_weight": 0.5})
+    model = config.model.blueprint.build(torch.float32)
+    model.load_state_dict(
+        {name: random_weight(name, each.shape) for name, each in model.state_dict().items()}
+    )
+    by_layer = (
+        model(row[None], output_router_logits=True).router_logits for row in tokens(1, config)["tokens"]
+    )
+    theirs = [load_balancing_loss_func((logits,), 4, 2) / 2 for layers in by_layer for logits in layers]
+    assert train(config, 1, tokens)[0].losses["balance"] == pytest.approx(
+        torch.stack(theirs).mean().item(), rel=1e-4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama4_text", "bloom", "deepseek_v32"])
+def test_packing_where_a_model_keeps_its_own_attention(kind):
+    config = config_of(census.tiny_configs(kind)[0], data=PACKED)
+    assert survey_of(config.model.blueprint).reading.attention != "megaloom"
+    assert on_ranks(1, errors_of, [config])[0][0] < 1e-4
 
 
 @pytest.mark.slow
