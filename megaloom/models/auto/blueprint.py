@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,8 @@ from megaloom.core.stores.path import StorePath
 from megaloom.models.huggingface.folder import Folder
 
 _NOT_FINITE = "__float__"  # transformers' way to keep infinity in JSON
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_TEXT_KEY = re.compile(r"id2label|.*(version|name|path|prefix)")
 
 
 class Failure(UserError):
@@ -40,6 +43,19 @@ def library(module: str | None = None) -> Any:
 def as_json(config: Mapping[str, Any]) -> dict[str, Any]:
     """As it would come back from a file."""
     return json.loads(json.dumps(config), parse_constant=lambda word: {_NOT_FINITE: word})
+
+
+def typed(value: Any, key: str = "") -> Any:
+    """YAML and flags leave each value as text for its field's type to read, and these keys have no field."""
+    if _TEXT_KEY.fullmatch(key):
+        return value
+    if isinstance(value, Mapping):
+        return {name: typed(each, str(name)) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(each) for each in value]
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("+-").replace("_", "").isdecimal() else float(value)
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)

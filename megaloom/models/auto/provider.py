@@ -13,7 +13,7 @@ from megaloom.core.errors import UserError, either
 from megaloom.core.pipeline import Stage
 from megaloom.core.urls import refuse_secrets
 from megaloom.models.auto import limits
-from megaloom.models.auto.blueprint import Blueprint, as_json
+from megaloom.models.auto.blueprint import Blueprint, as_json, typed
 from megaloom.models.auto.experts import sizes_of
 from megaloom.models.auto.images import Processor
 from megaloom.models.auto.shrinking import Splits, shrunk, with_top_k
@@ -155,7 +155,7 @@ class TransformersProvider(ModelProvider):
     def _as_stored(cls, keys: dict[str, Any]) -> dict[str, Any]:
         """Quantised weights are read into plain ones."""
         try:
-            return as_json({name: value for name, value in keys.items() if name != QUANTIZATION})
+            return as_json(typed({name: value for name, value in keys.items() if name != QUANTIZATION}))
         except TypeError as error:
             raise ValueError(f"model.config must hold what JSON can: {error}.") from None
 

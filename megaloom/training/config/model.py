@@ -40,7 +40,7 @@ def read_model_section(section: dict[str, Any], provider: ModelProvider | None =
         )
     if sources and not is_resolved:
         shape_only = sources == ["config_from"]
-        trusts_code = fields.get("trust_remote_code") is True
+        trusts_code = str(fields.get("trust_remote_code")).lower() in ("true", "yes", "on", "1")
         saved = open_saved_model(os.fspath(fields[sources[0]]), kind, shape_only, trusts_code)
         if not shape_only:
             saved.check_fields(fields)

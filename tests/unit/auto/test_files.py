@@ -65,6 +65,19 @@ def test_in_and_out_again_gives_the_same_files(kind, tmp_path):
     assert (tmp_path / "out/LICENSE").read_text() == "Theirs"
 
 
+def test_keys_from_yaml_and_flags_get_their_types_and_survive_the_runs_config(tmp_path):
+    save(tmp_path, "granite", id2label={0: "1"})
+    (path := tmp_path / "run.yaml").write_text(
+        f"model: {{config_from: {tmp_path}, config: {{rms_norm_eps: 1e-3, tie_word_embeddings: False}}}}"
+    )
+    config = Config.load(path, ["--model.config.num_hidden_layers", "2"])
+    own = config.model.skeleton.text_config
+    assert (own.rms_norm_eps, own.tie_word_embeddings, config.model.num_layers) == (1e-3, False, 2)
+    path.write_text(config.to_yaml())
+    (tmp_path / "config.json").unlink()
+    assert Config.load(path).model.config == config.model.config and own.id2label == {0: "1"}
+
+
 def test_a_slice_of_stacked_experts_reads_no_more_of_the_files(tmp_path):
     model = save(tmp_path, "mixtral")
     name = "model.layers.1.mlp.experts.gate_up_proj"
