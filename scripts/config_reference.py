@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from megaloom import Config, ModelProvider
-from megaloom.models.families.registry import BUILT_IN
+from megaloom.models.families.registry import BUILT_IN, NAMED
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
 
@@ -35,7 +35,7 @@ def own_fields() -> dict[tuple[str, ...], dict[str, FieldInfo]]:
     """The fields that families add, by the families that have them alike."""
     owners: dict[str, list[str]] = {}
     fields: dict[str, dict[str, FieldInfo]] = {}
-    for kind, provider in BUILT_IN.items():
+    for kind, provider in NAMED.items():
         for key, field in provider.model_fields.items():
             if key not in ModelProvider.model_fields:
                 row = table({key: field})
@@ -78,7 +78,7 @@ def table(fields: dict[str, FieldInfo]) -> str:
 
 def presets() -> str:
     rows = [
-        "`provider` is [your own class](providers.md) or a preset (default: `gpt`), which changes these defaults:\n"
+        "`provider` is [your own class](providers.md), [`transformers`](transformers.md), or a preset (default: `gpt`), which changes these defaults:\n"
     ]
     for name, provider in BUILT_IN.items():
         defaults = {key: provider.model_fields[key].default for key in ModelProvider.model_fields}

@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from megaloom import Config, ModelProvider
 from megaloom.cli import build_parser
 from megaloom.core.settings import Settings
-from megaloom.models.families.registry import BUILT_IN
+from megaloom.models.families.registry import NAMED
 from megaloom.tools.megatron.flags import TABLE
 from scripts.config_reference import flattened, shown
 
@@ -82,7 +82,7 @@ def config_keys() -> Iterator[str]:
     yield from keys_of("config ", Config.model_fields)
     yield from keys_of("setting ", Settings.model_fields)
     shared = set(keys_of("", ModelProvider.model_fields))
-    for name, provider in BUILT_IN.items():
+    for name, provider in NAMED.items():
         yield f"provider {name}"
         yield from (f"provider {name}: {key}" for key in set(keys_of("", provider.model_fields)) - shared)
 

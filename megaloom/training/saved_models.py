@@ -35,7 +35,7 @@ from megaloom.models.families.registry import BUILT_IN, NAMED, provider_name
 from megaloom.models.grown import Grown
 from megaloom.models.huggingface import Family
 from megaloom.models.huggingface.folder import CONFIG, Folder
-from megaloom.models.huggingface.stored import check_quantization
+from megaloom.models.huggingface.stored import QUANTIZATION, check_quantization
 from megaloom.models.huggingface.usage import Usage
 from megaloom.models.huggingface.weights import HuggingFaceWeights, stored_tensors
 from megaloom.models.layers.lora import LoRA, Merged, is_adapter
@@ -195,7 +195,10 @@ class HuggingFaceModel(SavedModel):
                 check_quantization(self._folder.config)
             stated = config_file.validate(owner, self._family.read_config(self._folder.config))
         except UserError as error:
-            raise UserError(f"{name}, {CONFIG}: {printable(error)}") from None
+            way_out = " Or set model.provider=transformers." * (
+                "does not implement" in str(error) and QUANTIZATION not in str(error)
+            )
+            raise UserError(f"{name}, {CONFIG}: {printable(error)}{way_out}") from None
         fields = stated.model_dump()
         if not shape_only:
             fields["mtp_depth"] = self._family.stored_mtp_depth(cache(self._folder.tensor_names), stated)

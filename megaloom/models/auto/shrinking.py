@@ -92,7 +92,9 @@ class _Section:
         for rotary in (name for name in keys if str(name).endswith("qk_rope_head_dim") and keys[name]):
             prefix, plain = rotary.removesuffix("qk_rope_head_dim"), rotary.replace("rope", "nope")
             for whole in (f"{prefix}qk_head_dim", f"{prefix}head_dim"):
-                if keys.get(plain) and keys.get(whole) == keys[rotary] + keys[plain]:
+                if keys.get(plain) and keys.get(whole) in [
+                    keys[rotary] + each for each in _values_of(keys, plain)
+                ]:
                     small[whole] = small[rotary] + small[plain]
         return small
 

@@ -1,6 +1,5 @@
 """Declares a stage's parameters, and puts our parallel layers in the place of the model's, by its own plans."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -22,6 +21,7 @@ from megaloom.core.tensor_parallel.linear import WholeLinear
 from megaloom.core.tensor_parallel.mappings import Paired
 from megaloom.models.auto.blueprint import library
 from megaloom.models.auto.skeleton import Skeleton
+from megaloom.models.auto.survey import Survey
 
 _COLUMNS = ("colwise", "unit_colwise", "packed_colwise")
 _GATHERED, _SCATTERED = ("colwise_gather_output", "colwise_rep"), ("rowwise_split_input", "rowwise_rep")
@@ -41,9 +41,9 @@ STYLES = (
 
 
 class Splitting:
-    def __init__(self, skeleton: Skeleton, tp: TensorParallel, linear_kinds: Iterable[type]) -> None:
-        self._skeleton, self._tp = skeleton, tp
-        self._linear_kinds = {*linear_kinds, library("pytorch_utils").Conv1D}
+    def __init__(self, skeleton: Skeleton, tp: TensorParallel, survey: Survey) -> None:
+        self._skeleton, self._tp, self._survey = skeleton, tp, survey
+        self._linear_kinds = {*survey.linear_kinds, library("pytorch_utils").Conv1D}
         self.replaced: dict[Any, Any] = {}
         """For `partial_copy`."""
 
@@ -68,7 +68,9 @@ class Splitting:
     def layer(self, path: str, layer: nn.Module) -> None:
         counts = {stacked.down_proj.shape[0] for stacked in self._skeleton.experts.values()}
         for name, module in layer.named_modules(prefix=path):
-            style = self._skeleton.style(name) if self._tp.size > 1 else None
+            # Some plans leave out such a module, as a norm of each head, whose gradient is then a rank's part.
+            style = _PARTIAL if name in self._survey.between_splits else self._skeleton.style(name)
+            style = style if self._tp.size > 1 else None
             is_router = name in self._skeleton.routers or getattr(module, "out_features", None) in counts
             if module in self.replaced:
                 continue

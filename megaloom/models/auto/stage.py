@@ -30,7 +30,7 @@ from megaloom.models.runner import attach, random_scope
 from megaloom.models.stage_plan import Layer, StagePlan
 from megaloom.models.token_batch import TokenBatch, tokens_of
 
-_SET_HERE = ("input_ids", "labels", "attention_mask", "position_ids")
+_NOT_PASSED_ON = ("input_ids", "labels", "attention_mask", "position_ids", "padding_mask", "cu_seqlens")
 
 
 class _Reached(BaseException):
@@ -61,7 +61,7 @@ class TransformersStage(Stage):
         self._skeleton, self._running = skeleton, {index: Running() for index in stage.layers}
         set_attention(skeleton.model, self._survey.reading.attention)
 
-        splitting = Splitting(skeleton, stage.tp, self._survey.linear_kinds)
+        splitting = Splitting(skeleton, stage.tp, self._survey)
         for index in stage.layers:
             self._declare_layer(splitting, index)
         table = self._declare_others(splitting)
@@ -219,7 +219,7 @@ class TransformersStage(Stage):
         """The fields of the batch that the model's forward() names."""
         inputs = {"input_ids": tokens_of(batch).long()}
         for name in argument_names(self._root):
-            if name not in _SET_HERE and isinstance(value := batch_field(batch, name), Tensor):
+            if name not in _NOT_PASSED_ON and isinstance(value := batch_field(batch, name), Tensor):
                 if not value.is_floating_point():
                     inputs[name] = value
                 elif not self.provider.images:

@@ -59,6 +59,8 @@ class Survey:
     """What goes into each cut and then into the logits, where each earlier cut starts afresh."""
     linear_kinds: set[type]
     """The classes that compute just what `nn.Linear` does."""
+    between_splits: set[str]
+    """The modules that come after a column-parallel layer of the model's plan, and before its row-parallel one."""
     only_looks_up: bool
     """Whether the embedding's weight is used by nothing but itself and the head, so that it can be split."""
     tower_rows: dict[str, float]
@@ -123,6 +125,7 @@ class Survey:
         anatomy, following, count = self._anatomy, Following(), len(self._anatomy.layers)
         self.order, self.needs, self.linear_kinds, self.tower_rows = [], [], {nn.Linear}, {}
         self._streams: list[Tensor] = []
+        self.between_splits = set()
 
         def cut(stream: Tensor) -> Tensor:
             self.needs.append(following.origins(stream))
@@ -136,6 +139,16 @@ class Survey:
             self.outputs = 0 if isinstance(output, Tensor) else len(output)
             return with_stream(output, cut) if index == count - 1 else output
 
+        def note_input(path: str, _: nn.Module, args: Any) -> None:
+            beside = (
+                str(each)
+                for each in following.origins(args)
+                if str(each).startswith(path.rpartition(".")[0] + ".")
+            )
+            styles = {anatomy.style(name.rpartition(".")[0]) for name in beside}
+            if "colwise" in styles and "rowwise" not in styles:
+                self.between_splits.add(path)
+
         for parameter, name in anatomy.names.items():
             following.label(parameter, name)
         with ExitStack() as stack:
@@ -145,6 +158,9 @@ class Survey:
             for path, module in anatomy.model.named_modules():
                 if isinstance(module, nn.Linear):
                     stack.enter_context(module.register_forward_hook(partial(self._note_linear, path)))
+            for path, module in anatomy.in_layers():
+                if anatomy.style(path) is None and list(module.parameters(recurse=False)):
+                    stack.enter_context(module.register_forward_pre_hook(partial(note_input, path)))
             lookups = stack.enter_context(_Lookups(anatomy))
             with following:
                 self._expected = self._logits(self._documents)

@@ -81,6 +81,8 @@ def _is_sized_by_values(operator: OpOverload, args: Any, kwargs: dict[str, Any])
         masks = [index for index in args[1] if index is not None and index.dtype in (torch.bool, torch.uint8)]
         is_fill = name != "index" and len(masks) == 1 and args[2].is_cpu and args[2].numel() == 1
         return any(mask.is_cuda for mask in masks) and not is_fill
+    if name == "masked_scatter_backward":  # It selects by the mask, and has no tag that says so.
+        return True
     tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
     return not tags.isdisjoint(operator.tags) and kwargs.get("output_size") is None
 

@@ -18,7 +18,7 @@ from megaloom.testing import check_layout
 from megaloom.tools.export import export, export_adapter
 from megaloom.tools.predictor import Predictor
 from megaloom.training.saved_models import open_saved_model
-from tests.support.commands import in_turn, write_corpus
+from tests.support.commands import in_turn, write_config, write_corpus
 from tests.support.ranks import on_ranks
 from tests.unit.auto.support import config_of, save
 
@@ -252,3 +252,18 @@ def test_prepare_model_reads_any_module_from_a_file(tmp_path):
     save_file(plain.state_dict(), tmp_path / "weights.safetensors")
     [output] = on_ranks(1, frozen_from, tmp_path / "weights.safetensors")
     assert output.equal(plain.eval()(torch.ones(2, 3)))
+
+
+def test_a_family_of_ours_freezes_and_thaws(tmp_path):
+    config = Config.load(write_config(tmp_path, model={"freeze": ["embedding", "layers.[0-2]"]}))
+    thawed = config.updated(model={"freeze": []}, train={"steps": 5}, checkpoint={"keep": 2})
+    on_ranks(1, in_turn, config, thawed)
+    moments = []
+    for path in sorted((tmp_path / "run/checkpoints").glob("step*")):
+        checkpoint = open_checkpoint(path)
+        section = next(section for section in checkpoint.index.tensors if section.endswith("exp_avg"))
+        moments.append({".".join(name.split(".")[:2]) for name in checkpoint.section(section).shapes})
+    assert moments[1] - moments[0] == {"embedding.weight", "layers.0", "layers.1", "layers.2"}
+    for patterns, message in ((["layer.0"], "matches no parameter"), (["*"], "nothing to train")):
+        with pytest.raises(UserError, match=message):
+            on_ranks(1, pretrain, config.updated(model={"freeze": patterns}, run_dir=tmp_path / "other"))

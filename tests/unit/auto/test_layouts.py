@@ -139,19 +139,22 @@ def test_fp8_and_compilation(kind, train_keys):
     assert fast[0].losses != narrow[0].losses
 
 
-def with_a_wrong_plan(config):
-    plan = {
-        name: style
-        for name, style in transformers.Qwen3Config.base_model_tp_plan.items()
-        if "q_norm" not in name
-    }
-    with mock.patch.object(transformers.Qwen3Config, "base_model_tp_plan", plan):
+def with_changed_plans(config):
+    """The first leaves a norm of each head out, and the second sums a whole gradient."""
+    usual = transformers.Qwen3Config.base_model_tp_plan
+    lacking = {name: style for name, style in usual.items() if "q_norm" not in name}
+    wrong = usual | {"layers.*.input_layernorm": "replicated_with_grad_allreduce"}
+    with mock.patch.object(transformers.Qwen3Config, "base_model_tp_plan", lacking):
         errors_of([config_of(config, parallel={"tp": 2})])
+    with mock.patch.object(transformers.Qwen3Config, "base_model_tp_plan", wrong):
+        errors_of([config_of(config | {"rms_norm_eps": 0.01}, parallel={"tp": 2})])
 
 
-def test_a_plan_that_gives_a_wrong_gradient_is_refused():
-    with pytest.raises(UserError, match=r"under parallel.tp=2: the gradient of .*q_norm.weight.*zero3"):
-        on_ranks(2, with_a_wrong_plan, {"model_type": "qwen3", **SIZES, "head_dim": 8})
+def test_a_gap_in_a_plan_is_filled_and_a_wrong_plan_refused():
+    with pytest.raises(
+        UserError, match=r"under parallel.tp=2: the gradient of .*input_layernorm.weight.*zero3"
+    ):
+        on_ranks(2, with_changed_plans, {"model_type": "qwen3", **SIZES, "head_dim": 8})
 
 
 @pytest.mark.parametrize(
