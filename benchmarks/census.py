@@ -55,8 +55,11 @@ _WHERE_NULL = {
     "n_shared_experts": 1,
     "n_group": 1,
     "topk_group": 1,
-    **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64},
-    **{"indexer_budget": 64, "indexer_compress_ratio": 4},
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
 }
 _DEPTH = re.compile(r"num_hidden_layers|n_layers?|num_layers|decoder_layers|num_blocks|depth")
 

@@ -78,7 +78,8 @@ def table(fields: dict[str, FieldInfo]) -> str:
 
 def presets() -> str:
     rows = [
-        "`provider` is [your own class](providers.md), [`transformers`](transformers.md), or a preset (default: `gpt`), which changes these defaults:\n"
+        "`provider` is [your own class](providers.md), [`transformers`](transformers.md), or a preset "
+        "(default: `gpt`), which changes these defaults:\n"
     ]
     for name, provider in BUILT_IN.items():
         defaults = {key: provider.model_fields[key].default for key in ModelProvider.model_fields}
