@@ -181,6 +181,10 @@ class ModelProvider(Architecture):
         batch = {"tokens": tokens, "labels": tokens}
         return multi_token.with_lookahead(batch, self.mtp_depth) if self.mtp_depth else batch
 
+    def _processor(self) -> Any:
+        """For conversations with a multimodal model: see `megaloom.data.chat.images.Processor`."""
+        return None
+
     def _load_tallies(self) -> list[str]:
         return list(ModelProvider.tally_sizes(self))
 

@@ -67,7 +67,10 @@ def export(
         write_json(draft / GENERATION_CONFIG, generation)
         note = "" if tokenizer is not None else f" {saved.name} has no tokenizer, so none was written."
         if isinstance(provider, TransformersProvider):
-            note += copy_other_files(provider, draft, tokenizer is not None)
+            templates = (
+                tokenizer.chat_templates if tokenizer is not None and saved.has_own_chat_template else {}
+            )
+            note += copy_other_files(provider, draft, tokenizer is not None, templates.get("default"))
     note += "" if family is None else _unwritten_fields(provider, family)
     return f"Wrote {folder}: {config['architectures'][0]}, {size / 1e6:,.1f} MB in {dtype_name}.{note}"
 

@@ -60,15 +60,22 @@ def adapted_pieces(provider: TransformersProvider, layer: str, shape: tuple[int,
     return [Counterpart(name, name, boxes.whole(shape), is_transposed=name in provider.skeleton.transposed)]
 
 
-def copy_other_files(provider: TransformersProvider, folder: Path, has_tokenizer: bool) -> str:
-    """The source's processor, code and licence. Returns a warning if they are out of reach."""
+def copy_other_files(
+    provider: TransformersProvider, folder: Path, has_tokenizer: bool, template: str | None
+) -> str:
+    """The source's processor, code and licence. Returns a warning if they are out of reach.
+
+    `template` is the run's own chat template, which a processor must take too.
+    """
+    if template is not None:
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     if provider.files_from is None:
         return ""
     try:
         paths = Folder(provider.files_from).other_files()
     except UserError as error:
         return f"\nwarning: The export lacks the source's other files, such as a processor's. {error}"
-    for path in paths:
+    for path in (path for path in paths if template is None or path.name != "chat_template.json"):
         if not (folder / path.name).exists() and not (has_tokenizer and _OF_A_TOKENIZER.fullmatch(path.name)):
             (folder / path.name).write_bytes(path.read_bytes())
     return ""

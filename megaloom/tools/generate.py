@@ -88,7 +88,7 @@ def generate(
     except UnicodeEncodeError:
         raise UserError("--prompt is not valid UTF-8.") from None
     if chat:
-        tokens, end_of_turn = _chat_prompt(prompt, vocabulary, spec)
+        tokens, end_of_turn = _chat_prompt(prompt, vocabulary, spec, saved)
         ends += end_of_turn
     else:
         tokens = prompt_prefix(usage, vocabulary) + vocabulary.encode(prompt) or ends[:1]
@@ -107,13 +107,17 @@ def generate(
     yield from map(printable, _decode_as_they_come(vocabulary, tokens, new))
 
 
-def _chat_prompt(question: str, tokenizer: Tokenizer, spec: str) -> tuple[list[int], list[int]]:
+def _chat_prompt(
+    question: str, tokenizer: Tokenizer, spec: str, saved: SavedModel
+) -> tuple[list[int], list[int]]:
     """The ids after which the assistant answers, and those that end its turn."""
+    if (processor := saved.provider._processor()) is not None and not saved.has_own_chat_template:
+        tokenizer = load_tokenizer(spec, chat_template=processor.chat_template)
     if not tokenizer.chat_templates:
         raise UserError(
             f"--chat needs a chat template, and {spec} has none. Leave it out, or pass --tokenizer."
         )
-    chat = ChatFormat(tokenizer)
+    chat = ChatFormat(tokenizer, processor=processor)
     return chat.prompt(question), [] if chat.end_of_turn is None else [chat.end_of_turn]
 
 

@@ -12,6 +12,8 @@ from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.core.local_model import build_local_model
 from megaloom.core.microbatch import Microbatch
 from megaloom.core.sharding import describe, is_declared, spec_of
+from megaloom.models.auto.limits import turns_by_length
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.auto.stage import TransformersStage
 from megaloom.models.building import build_stage, whole_model_plan
 from megaloom.models.families.registry import BUILT_IN
@@ -43,6 +45,8 @@ class Predictor:
 
         self.max_length = self.provider.max_positions if self.provider.positions == "learned" else None
         self.uses_cache = type(self.provider) in BUILT_IN.values() or self._cache_is_faithful()
+        if isinstance(self.provider, TransformersProvider) and turns_by_length(self.provider.blueprint):
+            self.uses_cache = False
 
     def next_logits(self, tokens: Sequence[int], cache: KVCache) -> Tensor:
         """`cache` is empty, or is that of the call for all of `tokens` but the last."""

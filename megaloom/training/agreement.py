@@ -89,7 +89,8 @@ def _way_out(suspects: list[str]) -> str:
         return (
             "megaloom can't train this model. For data parallelism in a loop of your own, see prepare_model."
         )
-    return f"Run it without {'that' if len(suspects) == 1 else 'one or all of these'}: {SHARD_INSTEAD}."
+    instead = f": {SHARD_INSTEAD}" * suspects[0].startswith("parallel.")
+    return f"Run it without {'that' if len(suspects) == 1 else 'one or all of these'}{instead}."
 
 
 def _trial(config: Config, provider: TransformersProvider, state: ParallelState) -> Config:

@@ -34,6 +34,7 @@ def _open(config: Config) -> Datasets:
         test_samples=per_evaluation,
         objective=config.model.objective(),
         special_tokens=config.model.special_tokens(),
+        processor=config.model._processor() if config.data.conversations else None,
         batch_size=train.global_batch_size,
         samples_after=train.batches.samples_after,
     )

@@ -57,6 +57,8 @@ class SavedModel(ABC):
     """With the saved shape. Dropout and the other choices of training are left at their defaults."""
     started_from: str | None = None
     """A run's own `model.init_from`."""
+    has_own_chat_template = False
+    """Whether it was trained with `data.chat_template`."""
 
     @property
     def loaded_from(self) -> str:
@@ -252,6 +254,12 @@ class TransformersModel(SavedModel):
             self.provider = config_file.validate(kind, fields, "model")  # type: ignore[assignment]
         except UserError as error:
             raise UserError(f"{self.name}, {CONFIG}: {printable(error)}") from None
+        self._wanted = self.provider
+
+    def read_for(self, provider: TransformersProvider) -> None:
+        """Its config may have fewer layers, or untie the head. New tokens are added later."""
+        fields = provider.model_dump(exclude_unset=True) | {"vocab_size": self.provider.vocab_size}
+        self._wanted = type(provider)(**fields)
 
     def tokenizer(self) -> str | None:
         return self.name if self._folder.has_tokenizer() else None
@@ -264,9 +272,9 @@ class TransformersModel(SavedModel):
         return self.provider.config
 
     def weights(self, shapes: Shapes, group: comm.Group | None = None) -> TensorSource:
-        skeleton = self.provider.skeleton
+        skeleton, ties = self._wanted.skeleton, self.provider.skeleton.model.all_tied_weights_keys
         self._weights = ModuleWeights(
-            self.name, stored_tensors(self._folder), skeleton.model, skeleton.transposed
+            self.name, stored_tensors(self._folder), skeleton.model, skeleton.transposed, ties
         )
         self.unused = self._weights.unused
         # Without buffers, and the second names of what is tied.
@@ -274,9 +282,7 @@ class TransformersModel(SavedModel):
 
     def router_biases(self) -> dict[str, Tensor]:
         shapes = {
-            name: shape
-            for name, shape in router_biases(self.provider).items()
-            if name in self._weights.shapes
+            name: shape for name, shape in router_biases(self._wanted).items() if name in self._weights.shapes
         }
         return {name: self._weights.read(name, boxes.whole(shape)) for name, shape in shapes.items()}
 
@@ -287,6 +293,7 @@ class SavedRun(SavedModel):
         self.checkpoint = self._newest()
         fields, self._data = (dict(self.checkpoint.config.get(key) or {}) for key in ("model", "data"))
         saved_as, self.started_from = str(fields.pop("provider", None)), fields.get("init_from")
+        self.has_own_chat_template = bool(self._data.get("chat_template"))
         if fields.get("trust_remote_code") and not trusts_code:
             raise UserError(
                 f"{name} was trained with code from {printable(fields.get('files_from'))}, which is not run unasked. "
@@ -399,7 +406,10 @@ def open_saved_model(
 def open_source(provider: ModelProvider) -> SavedModel:
     """The model that `init_from` names."""
     trusts_code = isinstance(provider, TransformersProvider) and provider.trust_remote_code
-    return open_saved_model(str(provider.init_from), type(provider), trusts_code=trusts_code)
+    saved = open_saved_model(str(provider.init_from), type(provider), trusts_code=trusts_code)
+    if isinstance(saved, TransformersModel) and isinstance(provider, TransformersProvider):
+        saved.read_for(provider)
+    return saved
 
 
 def _saved_provider(

@@ -36,10 +36,13 @@ class Processor(Protocol):
 
     placeholder: str
     chat_template: str | None
+    takes_images: bool
+
+    def opening(self, text: str) -> str: ...
 
     def text_for(self, size: tuple[int, int]) -> str: ...
 
-    def tensors(self, images: Sequence[Any]) -> dict[str, Tensor]: ...
+    def tensors(self, images: Sequence[Any], tokens: Tensor) -> dict[str, Tensor]: ...
 
     def token_fields(self, tokens: Tensor) -> dict[str, Tensor]: ...
 
@@ -61,14 +64,18 @@ class Picture(NamedTuple):
     def size(self) -> tuple[int, int]:
         """From the file's header, as a viewer shows it."""
         with self._opened() as image:
-            return image.size[::-1] if image.getexif().get(_ORIENTATION) in _TURNED else image.size
+            if image.mode == "F":
+                raise ValueError("its pixels are floating-point numbers, of no known range")
+            # A TIFF's size is turned as it is opened.
+            is_turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED
+            return image.size[::-1] if is_turned else image.size
 
     def decoded(self) -> Any:
         from PIL import Image, ImageOps
 
         with self._opened() as image:
             image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I;16"):  # Converting would clip it to white.
+            if image.mode.startswith("I"):  # Converting would clip 16 bits to white.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             white = Image.new("RGBA", image.size, "white")
             return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
@@ -182,7 +189,7 @@ class StoredImages(NamedTuple):
         except BadInput as problem:
             raise UserError(f"In data.conversations, {problem.cause}") from None
         return self.processor.token_fields(tokens) | {
-            "images": self.processor.tensors(images) if images else {}
+            "images": self.processor.tensors(images, tokens) if images else {}
         }
 
 

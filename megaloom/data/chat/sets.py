@@ -147,7 +147,7 @@ def _packed(config: DataConfig, chat: ChatFormat, whose: str) -> list[PackedConv
             files,
             chat.fits,
             chat.tokenizer._saved_files(),
-            _tokens_for_images(chat.processor),
+            _decided_by_images(chat.processor, files),
         )
         arrays, notes = cached(
             Path(config.cache_dir).expanduser(),
@@ -167,9 +167,17 @@ def _packed(config: DataConfig, chat: ChatFormat, whose: str) -> list[PackedConv
     return sets
 
 
-def _tokens_for_images(processor: Processor | None) -> list[str]:
-    """Its settings show in what it makes of a few sizes."""
-    return [processor.text_for(size) for size in ((40, 40), (500, 300), (3000, 4000))] if processor else []
+def _decided_by_images(processor: Processor | None, files: dict[str, list[Path]]) -> list[object]:
+    """Where their paths lead from, and the processor's settings, which show in what it makes of a few sizes."""
+    if processor is None:
+        return []
+    texts = [processor.text_for(size) for size in ((40, 40), (500, 300), (3000, 4000))]
+    return [
+        processor.takes_images,
+        processor.opening(""),
+        *texts,
+        *(path.absolute() for path in chain(*files.values())),
+    ]
 
 
 def _files(config: DataConfig, key: str) -> list[Path]:

@@ -57,9 +57,9 @@ class ChatFormat:
             )
         self.tokenizer, self.fits, self.processor = tokenizer, fit, processor
         self._sound_shapes: set[str] = set()
-        self._template = chat_template_of(tokenizer, takes_parts=processor is not None)
-        self._tool_template = chat_template_of(tokenizer, for_tools=True, takes_parts=processor is not None)
-        self._check_takes_parts()
+        in_parts = processor is not None and _takes_parts(tokenizer, processor)
+        self._template = chat_template_of(tokenizer, takes_parts=in_parts)
+        self._tool_template = chat_template_of(tokenizer, for_tools=True, takes_parts=in_parts)
         self._endings = {one: self._find_ending(one) for one in (self._template, self._tool_template)}
         self.end_of_turn = self._endings[self._template].token
         stops = {self.end_of_turn, tokenizer.eod}
@@ -71,7 +71,7 @@ class ChatFormat:
             text = self._template.render([{"role": "user", "content": question}], {}, as_prompt=True)
         except BadInput as problem:
             raise UserError(f"--prompt: {problem.cause}") from None
-        return self.tokenizer.encode(text)
+        return self.tokenizer.encode((self.processor.opening(text) if self.processor else "") + text)
 
     def transcripts(self, conversation: Conversation) -> tuple[list[Transcript], Remarks]:
         """One, unless the template rewrites earlier turns. Each answer is trained in exactly one."""
@@ -83,10 +83,10 @@ class ChatFormat:
                     f'it has "{name}", which the chat template would leave out. Remove them, or give a template '
                     "that writes them in data.chat_template."
                 )
-        if conversation.images and self.processor is None:
+        if conversation.images and not (self.processor and self.processor.takes_images):
             raise BadInput(
                 "it has an image, and the model takes only text. For one with a vision tower, set "
-                "model.provider=transformers."
+                "model.provider=transformers and model.images=true."
             )
         form, transcripts = self._fitted(template, conversation)
         remarks = form.remarks | remarks_on(conversation, template, transcripts, self._stops)
@@ -105,21 +105,9 @@ class ChatFormat:
         images = conversation.images[:count]
         fillings = [processor.text_for(image.size()) for image in images]
         text, answers = spelled_out(transcript.text, transcript.answers, fillings, processor.placeholder)
-        return Transcript(text, answers, transcript.numbers, images)
-
-    def _check_takes_parts(self) -> None:
-        """A template for text would write the list of parts as Python prints it."""
-        with suppress(BadInput):  # The first record shows that better.
-            text = (
-                self._template.render([{"role": "user", "content": MARK + _STAND_IN}], {})
-                if self.processor
-                else ""
-            )
-            if self.processor and (self.processor.placeholder not in text or f"'{_STAND_IN}'" in text):
-                raise UserError(
-                    "The chat template writes no images. Give the processor's in data.chat_template, or set "
-                    "model.images=false."
-                )
+        opening = processor.opening(text)
+        answers = [range(span.start + len(opening), span.stop + len(opening)) for span in answers]
+        return Transcript(opening + text, answers, transcript.numbers, images)
 
     def _fitted(
         self, template: ChatTemplate, conversation: Conversation
@@ -261,6 +249,19 @@ class ChatFormat:
                     return Ending(token, text[end:], text[blocks[-1].stop : end] if blocks else "")
             break
         return Ending()
+
+
+def _takes_parts(tokenizer: LibraryTokenizer, processor: Processor) -> bool:
+    """A template for text would write a list of parts as Python prints it."""
+    text, template = "", chat_template_of(tokenizer, takes_parts=True)
+    with suppress(BadInput):
+        text = template.render([{"role": "user", "content": MARK + _STAND_IN}], {})
+    writes_images = processor.placeholder in text and f"'{_STAND_IN}'" not in text
+    if processor.takes_images and not writes_images:
+        raise UserError(
+            "The chat template writes no images. Give the processor's in data.chat_template, or set model.images=false."
+        )
+    return writes_images
 
 
 def _shape_of(message: Message) -> tuple[object, ...]:

@@ -85,13 +85,15 @@ class Blueprint:
         kind = _config_class(self)
         with explained(f"transformers refuses the config of {self.name}"):
             config = kind.from_dict(self.keys)
+        if getattr(text := config.get_text_config(decoder=True), "output_router_logits", False):
+            text.output_router_logits = False  # They are for transformers' own loss.
         if self.runs_code and self.files:
             config.name_or_path = local_files(self.files)
         return config
 
-    def build(self, dtype: torch.dtype, attention: str | None = None) -> Any:
+    def build(self, dtype: torch.dtype, attention: str | None = None, config: Any = None) -> Any:
         """The plain model, on the current default device. `attention` is for the text model alone."""
-        config = self.config()
+        config = config or self.config()
         auto = self._auto_class(config)
         with explained(f"transformers can't build {self.name}"):
             model = auto.from_config(config, dtype=dtype, trust_remote_code=self.runs_code)

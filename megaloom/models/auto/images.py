@@ -21,6 +21,7 @@ class Processor:
 
     files: str
     runs_code: bool = False
+    takes_images: bool = True
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> Self:
@@ -38,6 +39,14 @@ class Processor:
         template = _load(self).chat_template
         return template.get("default") if isinstance(template, dict) else template
 
+    def opening(self, text: str) -> str:
+        """What it puts before a rendered conversation: unlike a tokenizer, the begin token where that is lacking."""
+        begin = (tokenizer := _load(self).tokenizer).bos_token
+        is_added = (
+            begin and not text.startswith(begin) and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        )
+        return begin if is_added else ""
+
     def alone(self, image: Any) -> dict[str, Tensor]:
         """All that the model takes for a text of nothing but this image."""
         return self._process([image])
@@ -46,8 +55,15 @@ class Processor:
         """What takes the place of an image's placeholder."""
         return _text_for(self, size)
 
-    def tensors(self, images: Sequence[Any]) -> dict[str, Tensor]:
+    def tensors(self, images: Sequence[Any], tokens: Tensor) -> dict[str, Tensor]:
+        """For the images of a sample with these tokens."""
         made = self._process(images)
+        token = _example(self, _USUAL_SIZE)["input_ids"].mode().values
+        if (needed := (made["input_ids"] == token).sum()) != (found := (tokens == token).sum()):
+            raise UserError(
+                f"A sample has {found} tokens for its images, which take {needed}. If an image has changed, start "
+                "again with an empty data.cache_dir."
+            )
         return {name: each for name, each in made.items() if name not in per_token(made)}
 
     def token_fields(self, tokens: Tensor) -> dict[str, Tensor]:
@@ -80,7 +96,7 @@ def per_token(inputs: dict[str, Tensor]) -> list[str]:
     ]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 def _example(processor: Processor, size: tuple[int, int]) -> dict[str, Tensor]:
     from PIL import Image
 

@@ -1,9 +1,6 @@
 """What a model can be seen not to do, refused by name before any rank starts."""
 
-import inspect
-import re
-import sys
-from collections.abc import Iterator, Mapping
+import json
 from typing import Any
 
 from megaloom.core.checkpoint.source import some_of
@@ -44,7 +41,7 @@ def check_layout(blueprint: Blueprint, parallel: Any) -> None:
 
 
 def check_packing(blueprint: Blueprint, data: Any) -> None:
-    if data.reset_attention_mask and (leak := survey_of(blueprint).leak):
+    if data.reset_attention_mask and data.pack and (leak := survey_of(blueprint).leak):
         key = "data.pack" if data.conversations else "data.reset_attention_mask"
         raise UserError(
             f"In {blueprint.name}, {leak} would carry one packed document into the next. Set {key}=false."
@@ -63,18 +60,10 @@ def check_start(blueprint: Blueprint) -> None:
         )
 
 
-def check_keys(blueprint: Blueprint, stated: Mapping[str, Any]) -> None:
-    """transformers takes any key, so a misspelt one would do nothing."""
-    model = skeleton_of(blueprint).model
-    owners = [*model.modules(), *(module.config for module in model.modules() if hasattr(module, "config"))]
-    modules = {base.__module__ for owner in owners for base in type(owner).__mro__}
-    sources = (inspect.getsource(sys.modules[name]) for name in modules if name.startswith("transformers"))
-    words = set(re.findall(r"\w+", " ".join(sources)))
-    for path in _paths(stated):
-        if not path[-1].isdecimal() and path[-1] not in words and path[0] != "label2id":
-            raise UserError(
-                f"model.config.{'.'.join(path)} has no effect, since {blueprint.name} never reads it."
-            )
+def turns_by_length(blueprint: Blueprint) -> bool:
+    """Whether its rotary frequencies depend on how long the text is, so that earlier keys can't be kept."""
+    rotary = json.dumps(skeleton_of(blueprint).text_config.to_dict().get("rope_parameters"))
+    return "longrope" in rotary or "dynamic" in rotary
 
 
 def open_cuts(blueprint: Blueprint) -> list[int]:
@@ -112,10 +101,3 @@ def _why_no_context_parallelism(blueprint: Blueprint) -> str | None:
     if survey.reading.attention != OURS:
         return "its attention is not the usual causal one behind transformers' interface"
     return None if survey.reading.takes_positions else "it counts positions by itself"
-
-
-def _paths(keys: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
-    for name, value in keys.items():
-        yield (str(name),)
-        if isinstance(value, Mapping):
-            yield from ((str(name), *path) for path in _paths(value))

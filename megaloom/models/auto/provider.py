@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -76,13 +77,7 @@ class TransformersProvider(ModelProvider):
         return type(self)(**fields | {"config": json.loads(shrunk(self.blueprint, splits).text)})
 
     def build_model(self, stage: StagePlan) -> Stage:
-        model = TransformersStage(self, stage)
-        for path in () if self.images else self.skeleton.towers:
-            model.get_submodule(path).requires_grad_(False)  # Or weight decay would wear it away.
-        return model
-
-    def build_datasets(self, request: Any) -> Any:
-        return replace(request, processor=Processor.of(self.blueprint) if self.images else None).build()
+        return TransformersStage(self, stage)
 
     def loss_weights(self) -> dict[str, float]:
         return {"lm": 1.0} | ({"balance": self.balance_loss_weight} if self.balance_loss_weight else {})
@@ -107,6 +102,14 @@ class TransformersProvider(ModelProvider):
 
     def all_experts(self) -> dict[str, Any]:
         return {"config": with_top_k(self.config, self.num_experts)}
+
+    def _processor(self) -> Processor | None:
+        if self.images:
+            return Processor.of(self.blueprint)
+        with suppress(UserError):  # Text alone can do without, but for a chat template that only it has.
+            if self._has_vision_tower and (processor := Processor.of(self.blueprint)).chat_template:
+                return replace(processor, takes_images=False)
+        return None
 
     def _load_tallies(self) -> list[str]:
         return list(self.skeleton.experts)

@@ -121,7 +121,7 @@ class _Section:
         if name == "mrope_section":
             return [(pairs + index) // len(values) for index in range(len(values))]
         if name in ("long_factor", "short_factor"):
-            return values[-pairs:]
+            return (values * pairs)[-pairs:]
         return [self._value(name, value, beside) for value in values]
 
     def _size(self, name: str, value: int, beside: Mapping[str, Any]) -> int:

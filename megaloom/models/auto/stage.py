@@ -166,7 +166,18 @@ class TransformersStage(Stage):
         split = splitting.embedding(table) if is_split and table.weight in held else None
         for parameter in held:
             splitting.whole(parameter)
+        for parameter in self._idle().intersection(held):
+            splitting.replaced[parameter].requires_grad_(False)  # Or weight decay would wear it away.
         return split
+
+    def _idle(self) -> set[nn.Parameter]:
+        """The towers that get no input, and without images what joins them to the text model."""
+        skeleton, used = self._skeleton, frozenset().union(*self._survey.needs)
+        unused = {parameter for parameter, name in skeleton.names.items() if name not in used}
+        if skeleton.towers and not self.provider.images:
+            return unused
+        towers = ({*tower.parameters()} for tower in skeleton.towers.values())
+        return set().union(*(parameters for parameters in towers if parameters <= unused))
 
     def _held_outside_layers(self) -> dict[nn.Parameter, None]:
         """What its results are made of. A parameter that several stages need is tied between them."""

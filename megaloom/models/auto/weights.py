@@ -32,13 +32,17 @@ class ModuleWeights:
         stored: Mapping[str, StoredTensor],
         model: nn.Module,
         transposed: Collection[str] = (),
+        ties: Mapping[str, str] | None = None,
     ) -> None:
-        """Those in `transposed` are given as [out, in]."""
+        """Those in `transposed` are given as [out, in]. What the files lack because of their own `ties` is a copy."""
         self._where, wanted = where, model.state_dict(keep_vars=True)
         found = {key: _deferred(where, key, tensor) for key, tensor in stored.items()}
         if hasattr(model, "all_tied_weights_keys"):
             with explained(f"transformers can't convert the weights of {where}"):
                 found = dict(_converted(found, model, wanted))
+        found |= {
+            name: found[first] for name, first in (ties or {}).items() if name not in found and first in found
+        }
         self.unused = _unless(model, "unexpected", [name for name in found if name not in wanted])
         """What the files hold and the module has no place for."""
 
@@ -67,10 +71,12 @@ class ModuleWeights:
                 )
         for name in others:
             parts = boxes.cut_to_size(boxes.whole(shape), _COMPARED_AT_ONCE)
-            if not all(found[first].read(box).equal(found[name].read(box)) for box in parts):
+            if found[name] is not found[first] and not all(
+                found[first].read(box).equal(found[name].read(box)) for box in parts
+            ):
                 raise UserError(
                     f"{self._where}: the model ties {name} to {first}, but their values differ. Untie them, as with "
-                    "tie_word_embeddings=false."
+                    "model.config.tie_word_embeddings=false."
                 )
 
 

@@ -35,7 +35,8 @@ def demo_config(overrides: Sequence[str] = ()) -> Config:
     flags = config_file.parse_flags(overrides)
     if isinstance(flags.get("model"), dict) and any(flags["model"].get(name) is not None for name in SOURCES):
         return Config.from_dict(flags)  # The demo's shape, tokens and learning rate suit no other model.
-    config = Config.from_dict(config_file.merge(_DEMO, flags))
+    has_own_shape = isinstance(flags.get("model"), dict) and "config" in flags["model"]
+    config = Config.from_dict(config_file.merge(_DEMO | ({"model": {}} if has_own_shape else {}), flags))
     if config.data.paths or config.data.texts or config.data.conversations:
         return config
     prefix, tokenizer = prepare_demo_corpus(Path(f"{config.run_dir}-data"))

@@ -5,8 +5,8 @@ from typing import Any
 
 from megaloom.core.errors import UserError
 from megaloom.core.urls import refuse_secrets
-from megaloom.models.auto.limits import check_keys
 from megaloom.models.auto.provider import TransformersProvider
+from megaloom.models.auto.stated_keys import check_keys
 from megaloom.models.families.gpt import GPTProvider
 from megaloom.models.families.registry import find_provider
 from megaloom.models.provider import SOURCES, ModelProvider
@@ -38,17 +38,18 @@ def read_model_section(section: dict[str, Any], provider: ModelProvider | None =
         raise UserError(
             "model.init_from brings its own shape, so model.config_from has no effect. Remove one."
         )
+    before = {}
     if sources and not is_resolved:
         shape_only = sources == ["config_from"]
         trusts_code = str(fields.get("trust_remote_code")).lower() in ("true", "yes", "on", "1")
         saved = open_saved_model(os.fspath(fields[sources[0]]), kind, shape_only, trusts_code)
         if not shape_only:
             saved.check_fields(fields)
-        stated = saved.stated(fields)
+        stated, before = saved.stated(fields), getattr(saved.provider, "config", {})
         kind, fields = type(saved.provider), config_file.merge(_supplied(saved.provider, stated), stated)
     model = config_file.validate(kind or GPTProvider, fields, "model")
     if isinstance(model, TransformersProvider) and not is_resolved:
-        check_keys(model.blueprint, own_keys)
+        check_keys(model.blueprint, before)
     return model
 
 

@@ -81,7 +81,11 @@ def _template(image):
 
 
 def _llava(folder):
-    tokenizer, ids = _tokenizer(["<image>"])
+    """Its tokenizer adds a begin token, and its template does not."""
+    tokenizer, ids = _tokenizer(["<image>", "<s>"])
+    tokenizer.bos_token = "<s>"
+    begins = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", ids["<s>"])])
+    tokenizer.backend_tokenizer.post_processor = begins
     pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
     how = {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
     transformers.LlavaProcessor(pixels, tokenizer, chat_template=_template("<image>"), **how).save_pretrained(

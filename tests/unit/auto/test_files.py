@@ -17,7 +17,7 @@ from megaloom.models.huggingface import stored
 from megaloom.testing import check_layout
 from megaloom.tools.export import export, export_adapter
 from megaloom.tools.predictor import Predictor
-from megaloom.training.saved_models import open_saved_model
+from megaloom.training.saved_models import open_saved_model, open_source
 from tests.support.commands import in_turn, write_config, write_corpus
 from tests.support.ranks import on_ranks
 from tests.unit.auto.support import config_of, save
@@ -76,6 +76,43 @@ def test_keys_from_yaml_and_flags_get_their_types_and_survive_the_runs_config(tm
     path.write_text(config.to_yaml())
     (tmp_path / "config.json").unlink()
     assert Config.load(path).model.config == config.model.config and own.id2label == {0: "1"}
+
+
+@pytest.mark.parametrize("keys", [{"rope_theta": 10}, {"rope_scaling": {"rope_type": "linear", "factor": 2}}])
+def test_old_spellings_do_not_undo_the_rotary_keys_of_a_folder(keys, tmp_path):
+    save(tmp_path / "source", "olmo2")
+    with pytest.raises(UserError, match="clashes with the model's rope_parameters"):
+        run_config(tmp_path, config=keys)
+    model = run_config(tmp_path, config={"rope_parameters": {"rope_theta": 10}}).model
+    assert model.skeleton.text_config.rope_parameters["rope_theta"] == 10
+
+
+def test_a_run_may_drop_layers_and_untie_the_head(tmp_path):
+    source = save(tmp_path / "source", "granite")
+    saved = open_source(
+        run_config(tmp_path, config={"num_hidden_layers": 2, "tie_word_embeddings": False}).model
+    )
+    weights = saved.weights({})
+    assert weights.read("lm_head.weight", boxes.whole((61, 32))).equal(source.lm_head.weight)
+    assert saved.unused and all(name.startswith("model.layers.2.") for name in saved.unused)
+
+
+def test_generation_follows_frequencies_that_change_with_the_length(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 2.0}
+    model = save(
+        tmp_path,
+        "olmo2",
+        rope_parameters=rope | {"original_max_position_embeddings": 32},
+        max_position_embeddings=64,
+    )
+    predictor, cache = (
+        Predictor(open_saved_model(str(tmp_path)), torch.device("cpu"), torch.float32),
+        KVCache(),
+    )
+    found = [predictor.next_logits(list(range(length)), cache) for length in (32, 33)][-1]
+    torch.testing.assert_close(
+        found.float(), model(torch.arange(33)[None]).logits[0, -1], atol=1e-4, rtol=1e-4
+    )
 
 
 def test_a_slice_of_stacked_experts_reads_no_more_of_the_files(tmp_path):

@@ -12,11 +12,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import load_file
 
 from megaloom import Config, UserError, pretrain
 from megaloom.data.reading import collate
 from megaloom.models.auto.images import Processor, _load
+from megaloom.tools.dry_run import dry_run
 from megaloom.tools.export import export
+from megaloom.tools.generate import Sampling, generate
 from megaloom.tools.verify.logical import owned_gradients
 from megaloom.training.build import stage_layers
 from megaloom.training.config.checks import with_model_sizes
@@ -63,7 +66,7 @@ TALKS = [
     talk([0, "what is this"], ["red"]),
     talk(["this", 1, "and", 2], ["both"], ["and that", 0], ["blue and red"]),
     talk([2, "what"], ["blue"]),
-    *(talk(["hello " * count], ["hello there"]) for count in (72, 73, 74, 2)),
+    *(talk(["hello " * count], ["hello there"]) for count in (70, 71, 72, 2)),
 ]
 
 
@@ -116,6 +119,7 @@ def plain_gradients(model, folder):
         inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt")
         ids = inputs["input_ids"][0]
         in_answer = ((ids == answerer).cumsum(0) == (ids == asker).cumsum(0)) & (ids != answerer)
+        in_answer &= (ids == asker).cumsum(0) > 0
         logits = model(**inputs).logits[0]
         total += F.cross_entropy(logits[:-1][in_answer[1:]], ids[1:][in_answer[1:]], reduction="sum")
         count += in_answer.sum()
@@ -229,6 +233,61 @@ def test_a_model_or_a_template_for_text_refuses_images(llava, tmp_path):
     save(tmp_path / "text", "llama")
     with pytest.raises(UserError, match=r"takes only text.*model.provider=transformers"):
         batches_of(config_for(tmp_path / "text", path, "llama", tokenizer=str(llava), chat_template=template))
+
+
+def test_a_shared_cache_tells_folders_apart(llava, tmp_path, monkeypatch):
+    pixels = []
+    for number in range(2):
+        (folder := tmp_path / str(number)).mkdir()
+        write(folder, [{"messages": TALKS[0]}])
+        picture(number).save(folder / "0.png")
+        monkeypatch.chdir(folder)
+        pixels.append(
+            batches_of(config_for(llava, "talks.jsonl", cache_dir=str(tmp_path / "cache")))[0]["pixel_values"]
+        )
+    assert not pixels[0].equal(pixels[1])
+
+
+@pytest.mark.slow
+def test_text_alone_leaves_tower_and_projector_and_exports_the_runs_template(tmp_path):
+    source = save_with_images(tmp_path / "model", "qwen3_vl")
+    path, old = write(tmp_path, [{"messages": TALKS[-1]}]), Processor(str(tmp_path / "model")).chat_template
+    config = config_for(tmp_path / "model", path).updated(run_dir=tmp_path / "run", model={"images": False})
+    assert batches_of(config)[0]["loss_mask"].sum() == 3  # Through the template that only the processor has.
+    assert dry_run(config.updated(model={"images": True}), 2).config.model.images
+    on_ranks(1, pretrain, config.updated(data={"chat_template": (new := "hello " + old)}))
+    export(saved := open_saved_model(str(tmp_path / "run")), tmp_path / "out")
+    assert Processor(str(tmp_path / "out")).chat_template == new
+    assert list(generate(saved, "hello", Sampling(2), chat=True))
+    tensors = load_file(tmp_path / "out/model.safetensors")
+    assert all(each.equal(source.get_parameter(name)) == ("visual" in name) for name, each in tensors.items())
+
+
+def trained_names(config):
+    with joined(config) as (config, state):
+        return [name for name, each in Trainer(config, state).model.parameters.items() if each.requires_grad]
+
+
+@pytest.mark.slow
+def test_without_images_the_projector_is_frozen(llava):
+    [names] = on_ranks(1, trained_names, config_for(llava, "unread").updated(model={"images": False}))
+    assert {name.split(".")[1] for name in names} == {"language_model", "weight"}
+
+
+@pytest.mark.slow
+def test_a_recurrent_model_trains_on_conversations_that_are_not_packed(llava, tmp_path):
+    save(tmp_path / "model", "mamba")
+    path, template = (
+        write(tmp_path, [asking("hello")] * 6),
+        "{% for m in messages %}{{ m.content }}<end>{% endfor %}",
+    )
+    config = config_for(tmp_path / "model", path, tokenizer=str(llava), chat_template=template, pack=False)
+    assert 0 < on_ranks(1, pretrain, config.updated(run_dir=tmp_path / "run"))[0]["loss"] < 10
+
+
+def test_keys_of_the_text_model_are_refused_at_the_top(llava):
+    with pytest.raises(UserError, match=r"num_hidden_layers has no effect.*text_config"):
+        Config.from_dict({"model": {"init_from": str(llava), "config": {"num_hidden_layers": 1}}})
 
 
 def test_without_packing_each_conversation_has_a_sample(llava, tmp_path):

@@ -118,7 +118,7 @@ def test_the_balance_loss_is_that_of_transformers_for_each_layer_and_sequence():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama4_text", "bloom", "deepseek_v32"])
 def test_packing_where_a_model_keeps_its_own_attention(kind):
-    config = config_of(census.tiny_configs(kind)[0], data=PACKED)
+    config = config_of(census.tiny_configs(kind)[0], model={"files_from": None}, data=PACKED)
     assert survey_of(config.model.blueprint).reading.attention != "megaloom"
     assert on_ranks(1, errors_of, [config])[0][0] < 1e-4
 
@@ -173,6 +173,8 @@ def test_a_gap_in_a_plan_is_filled_and_a_wrong_plan_refused():
         ("olmo2", {"model": {"hidden_size": 64}}, "model.hidden_size is for megaloom's own families"),
         ("olmo2", {"model": {"config": {"hiden_size": 64}}}, "model.config.hiden_size has no effect"),
         ("olmo2", {"model": {"config": {"hidden_size": "wide"}}}, "transformers refuses the config of olmo2"),
+        ("olmo2", {"model": {"config": {"sliding_window": 2}}}, "model.config.sliding_window has no effect"),
+        ("mixtral", {"model": {"config": {"router_aux_loss_coef": 1}}}, "See model.balance_loss_weight"),
         ("olmo2", {"model": {"balance_loss_weight": 0.1}}, "shows no router's logits"),
         ("olmo2", {"model": {"images": True}}, "no vision tower"),
         ({"model_type": "olmo22"}, {}, "Did you mean olmo2"),
