@@ -5,6 +5,7 @@ Other stages' layers pass the residual stream on, and their parameters are NaN, 
 
 import copy
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +30,22 @@ class Elsewhere(nn.Module):
         if name.startswith("_") or name == "original":
             raise AttributeError(name)
         return getattr(self.original, name)
+
+
+def widen_where_asked(model: Any) -> None:
+    """A parameter that the model keeps in fp32 whatever its dtype is cast where it is used."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for path, module in model.named_modules():
+        own = (name for name, _ in module.named_parameters(recurse=False))
+        names = tuple(name for name in own if any(pattern in f"{path}.{name}" for pattern in patterns))
+        if names and not type(module).__module__.startswith("megaloom."):
+            module.__class__ = _widening(module.__class__, names)
+
+
+@cache
+def _widening(kind: Any, names: tuple[str, ...]) -> type:
+    casts = {name: property(lambda module, name=name: module._parameters[name].float()) for name in names}  # type: ignore[misc]
+    return type(kind.__name__, (kind,), casts)
 
 
 def partial_copy(

@@ -51,9 +51,9 @@ def check_packing(blueprint: Blueprint, data: Any) -> None:
 def check_start(blueprint: Blueprint) -> None:
     """For a model that starts from the seed."""
     skeleton = skeleton_of(blueprint)
-    if unknown := [
-        skeleton.names[parameter] for parameter, start in skeleton.starts.items() if start is None
-    ]:
+    unknown = [skeleton.names[parameter] for parameter, start in skeleton.starts.items() if start is None]
+    unknown += [name for name, buffer in skeleton.model.named_buffers() if buffer.isnan().any()]
+    if unknown:
         raise UserError(
             f"There is no telling how {blueprint.name} initialises {some_of(unknown)}. Build the model with "
             "transformers, save it, and name that folder in model.init_from."

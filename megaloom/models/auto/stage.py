@@ -20,7 +20,7 @@ from megaloom.core.tensor_parallel.vocabulary import token_weights
 from megaloom.models.auto.attention import Pattern
 from megaloom.models.auto.blueprint import library, set_attention
 from megaloom.models.auto.calls import argument_names, logits_of, split_stream, stream_of, with_stream
-from megaloom.models.auto.copying import partial_copy
+from megaloom.models.auto.copying import partial_copy, widen_where_asked
 from megaloom.models.auto.experts import Experts, Running
 from megaloom.models.auto.outline import outline_of
 from megaloom.models.auto.skeleton import skeleton_of
@@ -67,6 +67,8 @@ class TransformersStage(Stage):
         table = self._declare_others(splitting)
         device = stage.state.device
         model = partial_copy(skeleton, stage.layers, self._survey.outputs, splitting.replaced, device)
+        if stage.dtype.itemsize < 4:
+            widen_where_asked(model)
         if table is not None:
             split_embedding(model.get_input_embeddings(), table)
         self._has_tower = any(skeleton.is_in_tower(path) for path, _ in model.named_parameters())

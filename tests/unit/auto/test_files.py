@@ -157,6 +157,7 @@ def test_files_that_do_not_fit_are_refused(change, message, tmp_path):
         open_saved_model(str(tmp_path)).weights({})
 
 
+@pytest.mark.slow
 def test_a_run_is_chosen_by_itself_resumes_under_another_layout_and_exports(tmp_path, capfd):
     source = save(tmp_path / "source", "granite")
     frozen = {"freeze": ["model.layers.0", "*.norm.weight"]}
@@ -284,6 +285,7 @@ def frozen_from(path):
     return prepare_model(module, weights=path)[0](torch.ones(2, 3))
 
 
+@pytest.mark.slow
 def test_prepare_model_reads_any_module_from_a_file(tmp_path):
     (plain := small_module())(torch.randn(8, 3))
     save_file(plain.state_dict(), tmp_path / "weights.safetensors")
@@ -291,6 +293,7 @@ def test_prepare_model_reads_any_module_from_a_file(tmp_path):
     assert output.equal(plain.eval()(torch.ones(2, 3)))
 
 
+@pytest.mark.slow
 def test_a_family_of_ours_freezes_and_thaws(tmp_path):
     config = Config.load(write_config(tmp_path, model={"freeze": ["embedding", "layers.[0-2]"]}))
     thawed = config.updated(model={"freeze": []}, train={"steps": 5}, checkpoint={"keep": 2})

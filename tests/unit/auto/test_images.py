@@ -299,6 +299,7 @@ def test_without_packing_each_conversation_has_a_sample(llava, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_tower_counts_in_the_first_stages_balance(llava, tmp_path):
     deep = {"text_config": {"num_hidden_layers": 16}, "vision_config": {"num_hidden_layers": 24}}
     config = config_for(llava, "unread").updated(model={"config": deep}, parallel={"pp": 2})

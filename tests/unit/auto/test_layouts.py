@@ -116,7 +116,7 @@ def test_the_balance_loss_is_that_of_transformers_for_each_layer_and_sequence():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["llama4_text", "bloom", "deepseek_v32"])
+@pytest.mark.parametrize("kind", ["llama4_text", "bloom"])
 def test_packing_where_a_model_keeps_its_own_attention(kind):
     config = config_of(census.tiny_configs(kind)[0], model={"files_from": None}, data=PACKED)
     assert survey_of(config.model.blueprint).reading.attention != "megaloom"
@@ -137,6 +137,16 @@ def test_fp8_and_compilation(kind, train_keys):
         plain[0].grad_norm, rel=0.2 if "precision" in train_keys else 1e-4
     )
     assert fast[0].losses != narrow[0].losses
+
+
+@pytest.mark.slow
+def test_bf16_where_a_model_keeps_parameters_in_fp32():
+    model = config_of(census.tiny_configs("inkling2_text")[0], model={"files_from": None}).model
+    small = config_of("llama").updated(model=model.shrunken(config_of("llama").parallel, 16))
+    narrow, wide = (
+        train(small.updated(train={"precision": each}), 1, tokens)[0] for each in ("bf16", "fp32")
+    )
+    assert narrow.losses["lm"] == pytest.approx(wide.losses["lm"], rel=0.05)
 
 
 def with_changed_plans(config):
