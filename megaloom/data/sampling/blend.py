@@ -5,10 +5,13 @@ samples are taken as they fall due. How many of each are due by any time then ha
 differ, or many light sources of equal weight would all fall due together.
 """
 
+import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from megaloom.data.sampling.samples import generator
 
 _ROUND_TICKS = 4096  # The samples due in this many ticks are sorted at a time.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples fill [0, 1) evenly, however many are taken.
@@ -38,16 +41,6 @@ class Blend:
         start, taken, sources, _ = self._round_at(position)
         return taken + np.bincount(sources[: position - start], minlength=len(taken))
 
-    def stretch(self, position: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """What indexing gives, for `count` positions in a row."""
-        parts, stop = [], position + count
-        while position < stop:
-            start, _, sources, items = self._round_at(position)
-            parts.append(np.stack([each[position - start : stop - start] for each in (sources, items)]))
-            position = start + len(sources)
-        sources, items = np.concatenate(parts, axis=1)
-        return sources, items
-
     def _round_at(self, position: int) -> _Round:
         latest = self._latest  # Read once, as the prefetching thread may replace it.
         if not latest.start <= position < latest.start + len(latest.sources):
@@ -70,52 +63,74 @@ class Blend:
         return _Round(int(taken.sum()), taken, sources[order], items[order])
 
 
-class _Row(NamedTuple):
-    number: int
-    sources: np.ndarray  # [lanes]
-    items: np.ndarray  # [lanes], as the plain blend numbers them
-    taken: np.ndarray  # [sources], by the plain blend before the row's first sample
-    taken_by_all: np.ndarray  # [sources], that summed over each of the row's samples
+class _Fork(NamedTuple):
+    """A node of a binary tree whose leaves are the sources."""
+
+    share: (
+        float  # The lighter branch's. It is at most a half, so no rounding can give that two samples at once.
+    )
+    lighter: "_Fork | int"
+    heavier: "_Fork | int"
 
 
 class LanedBlend:
     """A blend whose positions are dealt to lanes in turn, and which can also count a source in each lane.
 
-    Lane j runs the plain blend from its j-th draw on. So a lane, and a row of one sample from each lane, are both
-    stretches of the plain blend, with its proportions and its closed form. One lane is the plain blend itself.
+    A lane's samples go down a Huffman tree of the weights. Of the first n that reach a fork, floor(n * share + offset)
+    take the lighter branch. The lanes' offsets are spread evenly over [0, 1), so their roundings cancel (systematic
+    sampling), and in another order at each depth, so forks are independent. One lane is the plain blend.
     """
 
     def __init__(self, weights: Sequence[float], lanes: int) -> None:
-        self._blend, self._lanes = Blend(weights), lanes
-        self.weights = self._blend.weights
-        self._first = self._latest = self._make_row(0)
+        self._plain, self._lanes = Blend(weights), lanes
+        self.weights = self._plain.weights
+        self._root = _huffman_tree(self.weights.tolist())
+        self._paths: dict[
+            int, list[tuple[float, bool]]
+        ] = {}  # Each fork's share, and whether it is the source's.
+        pending: list[tuple[_Fork | int, list[tuple[float, bool]]]] = [(self._root, [])]
+        while pending:
+            node, path = pending.pop()
+            if isinstance(node, int):
+                self._paths[node] = path
+            else:
+                pending.append((node.lighter, [*path, (node.share, True)]))
+                pending.append((node.heavier, [*path, (node.share, False)]))
+        depths = range(max(map(len, self._paths.values())))
+        self._offsets = [(generator("lanes", depth).permutation(lanes) + 0.5) / lanes for depth in depths]
 
     def __getitem__(self, position: int) -> tuple[int, int, int, int]:
         """A sample's source and lane, and how many that source gave before it in all and in that lane."""
-        row, lane = self._row_at(position)
-        source, item = int(row.sources[lane]), int(row.items[lane])
-        overall = row.taken_by_all[source] - self._first.taken_by_all[source] + item - row.taken[source]
-        return source, lane, int(overall), item - int(np.count_nonzero(self._first.sources[:lane] == source))
+        if self._lanes == 1:
+            source, item = self._plain[position]
+            return source, 0, item, item
+        (count, lane), node, offsets = divmod(position, self._lanes), self._root, iter(self._offsets)
+        while isinstance(node, _Fork):
+            offset = float(next(offsets)[lane])
+            before, after = (int(n * node.share + offset) for n in (count, count + 1))
+            node, count = (node.lighter, before) if after > before else (node.heavier, count - before)
+        return node, lane, int(self.taken_by_lane(position, node).sum()), count
 
     def taken_before(self, position: int) -> np.ndarray:
-        row, lane = self._row_at(position)
-        in_row = np.bincount(row.sources[:lane], minlength=len(self.weights))
-        return row.taken_by_all - self._first.taken_by_all + in_row
+        if self._lanes == 1:
+            return self._plain.taken_before(position)
+        return np.array([self.taken_by_lane(position, source).sum() for source in range(len(self.weights))])
 
     def taken_by_lane(self, position: int, source: int) -> np.ndarray:
-        row, lane = self._row_at(position)
-        now, first = row.sources == source, self._first.sources == source
-        is_pending = np.arange(self._lanes) >= lane
-        return row.taken[source] + now.cumsum() - (now & is_pending) - (first.cumsum() - first)
+        if self._lanes == 1:
+            return self._plain.taken_before(position)[source : source + 1]
+        rows, lane = divmod(position, self._lanes)
+        counts = rows + (np.arange(self._lanes) < lane).astype(np.int64)
+        for (share, is_lighter), offsets in zip(self._paths[source], self._offsets, strict=False):
+            lighter = (counts * share + offsets).astype(np.int64)
+            counts = lighter if is_lighter else counts - lighter
+        return counts
 
-    def _row_at(self, position: int) -> tuple[_Row, int]:
-        (number, lane), row = divmod(position, self._lanes), self._latest
-        if row.number != number:
-            row = self._latest = self._make_row(number)
-        return row, lane
 
-    def _make_row(self, number: int) -> _Row:
-        taken = self._blend.taken_before(number)
-        sources, items = self._blend.stretch(number, self._lanes)
-        followers = np.bincount(sources, np.arange(self._lanes)[::-1], len(taken)).astype(np.int64)
-        return _Row(number, sources, items, taken, self._lanes * taken + followers)
+def _huffman_tree(weights: list[float]) -> _Fork | int:
+    heap: list[tuple[float, int, _Fork | int]] = [(weight, i, i) for i, weight in enumerate(weights)]
+    heapq.heapify(heap)
+    while len(heap) > 1:
+        (light, number, lighter), (heavy, _, heavier) = heapq.heappop(heap), heapq.heappop(heap)
+        heapq.heappush(heap, (light + heavy, number, _Fork(light / (light + heavy), lighter, heavier)))
+    return heap[0][2]
