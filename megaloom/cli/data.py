@@ -91,7 +91,7 @@ def _add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _preprocess(args: argparse.Namespace) -> None:
     """Tokenise text into a .bin/.idx corpus."""
-    from megaloom.data.corpus.parts import part_prefix
+    from megaloom.data.corpus.parts import note_share, part_prefix
     from megaloom.data.corpus.reader import Corpus
     from megaloom.data.ingest import reports
     from megaloom.data.ingest.preprocess import preprocess
@@ -112,6 +112,8 @@ def _preprocess(args: argparse.Namespace) -> None:
         )
     with tidy_on_termination(), closing(reports.with_progress(documents)) as texts:
         preprocess(texts, tokenizer, args.output, eod=eod, begin=begin, **options)
+    if args.part is not None:
+        note_share(args.output, documents.share)
     corpus = Corpus(args.output)
     omissions = reports.describe_omissions(documents, corpus.num_documents)
     print(f"Wrote {reports.describe_size(corpus)}.", *omissions, sep="\n")

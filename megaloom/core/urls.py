@@ -1,6 +1,7 @@
 """Files in object stores, through fsspec. A failure is tried again, and never passes for absence."""
 
 import io
+import os
 import re
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,6 +15,7 @@ Details = dict[str, Any]
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _GLOB = re.compile(r"[*?\[]")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
@@ -104,21 +106,33 @@ def read_range(url: str, start: int, stop: int) -> bytes:
     return patiently(url, request) if stop > start else b""
 
 
+def canonical(name: str) -> str:
+    """One spelling for the paths and URLs that name the same file."""
+    protocol, _, path = name.partition("://")
+    if not is_url(name) or protocol in ("file", "local"):
+        return os.path.realpath(path if is_url(name) else name)
+    return f"{_ALIASES.get(protocol, protocol)}://{path.replace('@main/', '/') if protocol == 'hf' else path}"
+
+
 def matching(pattern: str) -> dict[str, Details]:
-    """The URL and fsspec's details of each file that a name, a folder or a glob stands for, in order.
+    """The URL and fsspec's details of each file and folder that `glob.glob` would find on a disk, in order.
 
     Not by fsspec's `glob` or `find`, whose walk leaves out a folder that it fails to list.
     """
     refuse_secrets(pattern, "A pattern of files")
     has_query = pattern.startswith(("http://", "https://")) and "*" not in pattern
-    if not has_query and (glob := _GLOB.search(pattern, pattern.index("://"))):
-        cut = pattern.rindex("/", 0, glob.start())
-        found = _walk(pattern[:cut], pattern[cut + 1 :].split("/"))
-    elif (details := details_of(pattern)) is not None and details["type"] == "directory":
-        found = files_below(pattern.rstrip("/"))
-    else:
-        found = {} if details is None else {pattern: details}
-    return {url: with_size(url, details) for url, details in sorted(found.items())}
+    glob = None if has_query else _GLOB.search(pattern, pattern.index("://"))
+    # A name such as "part[1].txt" is a file before it is a pattern.
+    if (glob is None or "[" in pattern) and (details := details_of(pattern)) is not None:
+        return {pattern: details}
+    if glob is None:
+        return {}
+    cut = pattern.rindex("/", 0, glob.start())
+    return dict(sorted(_walk(pattern[:cut], pattern[cut + 1 :].split("/"), with_hidden=False).items()))
+
+
+def is_folder(details: Details) -> bool:
+    return bool(details["type"] == "directory")
 
 
 def with_size(url: str, listed: Details) -> Details:
@@ -126,25 +140,29 @@ def with_size(url: str, listed: Details) -> Details:
     return listed if listed.get("size") is not None else details_of(url) or listed
 
 
-def files_below(folder: str) -> dict[str, Details]:
-    return _walk(folder, ["**"])
+def files_below(folder: str, *, with_hidden: bool = True) -> dict[str, Details]:
+    found = _walk(folder, ["**"], with_hidden)
+    return {url: details for url, details in found.items() if not is_folder(details)}
 
 
-def _walk(folder: str, parts: list[str]) -> dict[str, Details]:
-    """The files that match `parts`, a level of folders at a time."""
+def _walk(folder: str, parts: list[str], with_hidden: bool) -> dict[str, Details]:
+    """What matches `parts`, a level of folders at a time. A part that begins with a dot matches hidden names."""
     found: dict[str, Details] = {}
-    level = {folder: {0}}  # For each folder, the parts that its children may match.
+    level, last = {folder: {0}}, len(parts) - 1  # For each folder, the parts that its children may match.
     while level:
         listings, level = zip(level.items(), concurrently(children_of, level), strict=True), {}
         for (url, places), children in listings:
-            for place in range(len(parts) - 1):
+            for place in range(last):
                 if place in places and parts[place] == "**":
                     places.add(place + 1)
+            if children and last in places and parts[last] in ("", "**"):
+                found[f"{url}/"] = {"type": "directory"}
             for name, details in children.items():
-                fits = {place for place in places if fnmatchcase(name, parts[place])}
-                if details["type"] != "directory":
-                    found |= {f"{url}/{name}": details} if len(parts) - 1 in fits else {}
-                elif deeper := {place + (parts[place] != "**") for place in fits} - {len(parts)}:
+                is_seen = with_hidden or not name.startswith(".")
+                fits = {i for i in places if fnmatchcase(name, parts[i]) and (is_seen or parts[i][:1] == ".")}
+                if last in fits:
+                    found[f"{url}/{name}"] = details
+                if is_folder(details) and (deeper := {i + (parts[i] != "**") for i in fits} - {len(parts)}):
                     level[f"{url}/{name}"] = deeper
     return found
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from megaloom.core.errors import UserError
 from megaloom.core.urls import is_url
+from megaloom.data.corpus.parts import Share
 from megaloom.data.ingest.files import BadInput
 from megaloom.data.ingest.formats import ReadOptions, parse
 from megaloom.data.ingest.stored import InputFile, find_stored
@@ -39,8 +40,10 @@ class Documents:
 
     def __init__(self, inputs: Iterable[str | Path], options: ReadOptions, part: Part | None = None) -> None:
         self.files, self.passed_over = find_stored(inputs)
-        if part is not None:
-            self.files = _share_of(self.files, part)
+        own = slice(0, len(self.files)) if part is None else _share_of(self.files, part)
+        listing = hashlib.sha256(repr([file.name for file in self.files]).encode()).hexdigest()
+        self.share = Share(listing, own.start, own.stop)
+        self.files = self.files[own]
         self.options = options
         self.total_bytes = sum(file.size for file in self.files)
         """The size of the files as stored, which is 0 for a pipe."""
@@ -114,7 +117,7 @@ class Documents:
             self.problems.append(f"{message} (Left out {what}.)")
 
 
-def _share_of(files: list[InputFile], part: Part) -> list[InputFile]:
+def _share_of(files: list[InputFile], part: Part) -> slice:
     """Neighbouring files, at least one, and about as many bytes as the other parts have."""
     if len(files) < part.jobs:
         raise UserError(
@@ -125,4 +128,4 @@ def _share_of(files: list[InputFile], part: Part) -> list[InputFile]:
     for job in range(1, part.jobs):
         even = bisect_left(starts, starts[-1] * job // part.jobs)
         borders.append(min(max(even, borders[-1] + 1), len(files) - (part.jobs - job)))
-    return files[slice(*[*borders, len(files)][part.number : part.number + 2])]
+    return slice(*[*borders, len(files)][part.number : part.number + 2])

@@ -1,9 +1,9 @@
 """Input files, whether they lie on a disk or in an object store."""
 
-import glob
 import io
 import os
 from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,7 +76,8 @@ def find_stored(
         if are_urls:
             for url in group:
                 files, others = _find_at_url(urls.refuse_secrets(str(url), "An input"), suffixes)
-                found |= {file.name: file for file in files}
+                for file in files:
+                    found.setdefault(urls.canonical(file.name), file)
                 passed_over += others
             continue
         paths, other_paths = find_inputs(group, suffixes)
@@ -84,29 +85,45 @@ def find_stored(
         for path in paths:
             with reading_input(path):
                 found.setdefault(os.path.realpath(path), _local(str(path), path.stat()))
-    return list(found.values()), [name for name in dict.fromkeys(passed_over) if name not in found]
+    return list(found.values()), [
+        name for name in dict.fromkeys(passed_over) if urls.canonical(name) not in found
+    ]
 
 
 def _find_at_url(url: str, suffixes: Collection[str]) -> tuple[list[InputFile], list[str]]:
+    """In the order of a disk, so that a copy is the same source."""
     try:
-        files = [_stored(name, details) for name, details in urls.matching(url).items()]
+        matches = urls.matching(url)
     except FileNotFoundError:
-        files = []
-    if not files:
+        matches = {}
+    if not matches:
         raise UserError(f"No file or folder matches {printable(url)}.")
-    depth = len(_parts(url))
-    if glob.has_magic(url) or len(_parts(files[0].name)) <= depth:
-        return files, []
-    # A folder, in the order of one on a disk, so that a copy is the same source.
-    files = [file for file in files if not any(part.startswith(".") for part in _parts(file.name)[depth:])]
-    files.sort(key=lambda file: _parts(file.name))
-    if not (kept := [file for file in files if format_suffix(file.name) in suffixes]):
+    folders = {name.rstrip("/") for name, details in matches.items() if urls.is_folder(details)}
+    # A folder's files have come with those of the folder above it.
+    tops = [name for name in folders if name.rpartition("/")[0] not in folders or "/." in name]
+    below = dict(
+        zip(tops, urls.concurrently(partial(urls.files_below, with_hidden=False), tops), strict=True)
+    )
+    kept: dict[str, urls.Details] = {}
+    others: set[str] = set()
+    for match, details in matches.items():
+        if not urls.is_folder(details):
+            kept[match] = details
+            continue
+        files = below.pop(match.rstrip("/"), {})
+        for name in sorted(files, key=_parts):
+            if format_suffix(name) in suffixes:
+                kept[name] = files[name]
+            else:
+                others.add(name)
+    if not kept:
         raise UserError(f"{printable(url)} holds no {either(suffixes)} file. Name other files with a glob.")
-    return kept, sorted({file.name for file in files} - {file.name for file in kept})
+    found = [_stored(name, urls.with_size(name, details)) for name, details in kept.items()]
+    return found, sorted(others, key=_parts)
 
 
 def _parts(url: str) -> list[str]:
-    return url.partition("://")[2].strip("/").split("/")
+    return url.split("/")
 
 
 def _local(name: str, status: os.stat_result) -> InputFile:

@@ -183,7 +183,7 @@ def test_folders_and_globs_give_each_file_once_in_order_of_name(tmp_path):
 
     documents = Documents([tmp_path], ReadOptions())
     assert list(documents) == ["a/y.txt", "a/z.txt.gz", "b[1].txt"]
-    assert documents.passed_over == [tmp_path / "README.md"]
+    assert documents.passed_over == [str(tmp_path / "README.md")]
     inputs = [tmp_path / "b[1].txt", tmp_path / "*.md", tmp_path / "*" / "y*", tmp_path]
     assert list(Documents(inputs, ReadOptions())) == ["b[1].txt", "README.md", "a/y.txt", "a/z.txt.gz"]
     with pytest.raises(UserError, match="No file or folder matches"):

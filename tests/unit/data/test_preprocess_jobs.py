@@ -51,6 +51,20 @@ def test_the_parts_of_an_array_merge_into_the_whole(capsys, jobs):
     assert data(f"preprocess in --part 0/5 {WHOLE} out") == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "count", "is_sound"), [("00.jsonl", 1, False), ("0.jsonl", 2000, False), ("0.jsonl", 21, True)]
+)
+def test_parts_merge_only_if_their_jobs_shared_out_the_files_alike(capsys, name, count, is_sound):
+    assert data(f"preprocess in --part 1/2 {WHOLE} out") == 0
+    write(Path("in", name), documents(count))
+    assert data(f"preprocess in --part 0/2 {WHOLE} out") == 0
+    merge = "merge out.part00000of00002 out.part00001of00002.idx --output out"
+    assert data(merge) == (0 if is_sound else 2)
+    assert ("found different files" in capsys.readouterr().err) != is_sound
+    os.replace("out.part00001of00002.share", "out.part00000of00002.share")
+    assert data(merge) == 2 and "missing or another job's" in capsys.readouterr().err
+
+
 @pytest.fixture
 def stop_after(monkeypatch):
     """Runs the command up to a batch, and gives the characters that it tokenised."""

@@ -14,6 +14,7 @@ from megaloom import Config, UserError
 from megaloom.core import urls
 from megaloom.core.stores import s3
 from megaloom.core.stores.path import Fence, StorePath
+from megaloom.data.ingest.stored import find_stored
 from tests.support import proxy as faults
 from tests.support.s3 import aim_at, client
 from tests.unit.stores.helpers import each_fails_once, keys_in, open_uploads
@@ -24,8 +25,11 @@ def test_names_folders_and_globs_match_what_fsspec_finds(proxy):
     client().pipe({f"{proxy.bucket}/{name}": b"1" for name in names})
     for pattern in ("*.txt", "x*/?.txt", "**/*.txt", "x/**", "x/**/[ab].*", "*/*/*", "z/*", "x/a.txt", "z"):
         found = [f"s3://{n}" for n in client().glob(f"{proxy.bucket}/{pattern}") if "." in n]
-        assert list(urls.matching(f"{proxy.bucket}/{pattern}")) == found, pattern
-    assert list(urls.matching(f"{proxy.bucket}/x/")) == [f"{proxy.bucket}/{name}" for name in names[1:4]]
+        matches = urls.matching(f"{proxy.bucket}/{pattern}")
+        assert [url for url, details in matches.items() if not urls.is_folder(details)] == found, pattern
+    client().pipe(hidden := f"{proxy.bucket}/x/.claims/1", b"1")  # Checkpoints need these.
+    below = sorted(urls.files_below(f"{proxy.bucket}/x"))
+    assert below == [hidden, *(f"{proxy.bucket}/{name}" for name in names[1:4])]
 
 
 @pytest.mark.parametrize("fault", [faults.THROTTLE, pytest.param(faults.CUT_REQUEST, marks=pytest.mark.slow)])
@@ -52,7 +56,7 @@ def test_a_web_server_that_is_down_has_not_lost_its_files(tmp_path, impatient, m
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         home = f"http://127.0.0.1:{server.server_port}"
-        assert urls.matching(f"{home}/*.txt")[f"{home}/a.txt"]["size"] == 3
+        assert [file.size for file in find_stored([f"{home}/*.txt"])[0]] == [3]
         assert urls.matching(f"{home}/b.txt") == {}
         server.shutdown()
     with pytest.raises(urls.Unreachable):
