@@ -1,17 +1,16 @@
 """The corpora and raw texts that the `data` section names, opened and checked."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from megaloom.core.errors import UserError
-from megaloom.core.urls import is_url
 from megaloom.data.config import eod_options, split_shares
 from megaloom.data.corpus.mock import MOCK, MOCK_SHARES, MockCorpus
 from megaloom.data.corpus.reader import Corpus, source_names
 from megaloom.data.notices import say
+from megaloom.data.overlaps import TrainedFiles
 from megaloom.data.sampling.names import entry_names
 from megaloom.data.sampling.order import Source
 from megaloom.data.sampling.samples import SampleFormat
@@ -40,7 +39,7 @@ class Opened(NamedTuple):
 class Sources:
     def __init__(self, sample_format: SampleFormat) -> None:
         self._config, self._vocabulary = sample_format.config, sample_format.vocabulary
-        self._trained_by_file: dict[str, str] = {}
+        self._trained = TrainedFiles("texts", self._config.split)
         config = self._config
         if not config.texts and not any(map(is_text, (*config.valid_paths, *config.test_paths))):
             for name in ("text_key", "skip_bad"):
@@ -84,14 +83,11 @@ class Sources:
         return corpus
 
     def _text(self, entry: str, is_held_out: bool) -> Corpus | LargeText:
-        for name, _, _ in (files := text_files(entry)):
-            place = name if is_url(name) else os.path.realpath(name)
-            if not is_held_out:
-                self._trained_by_file[place] = entry
-            elif trained := self._trained_by_file.get(place):
-                raise UserError(
-                    f"{name} is held out, but data.texts={trained} has it too. Narrow that, or move the file."
-                )
+        files = text_files(entry, warns=True)
+        if not is_held_out:
+            self._trained.add(entry, (file.name for file in files))
+        elif overlap := self._trained.first_of(file.name for file in files):
+            raise UserError(f"{overlap}. Narrow that, or move the file.")
         text = open_text(entry, files, self._config, self._encoder)
         for caution in text.cautions() if isinstance(text, LargeText) else ():
             say(f"warning: {caution}")

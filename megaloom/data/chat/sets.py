@@ -24,6 +24,7 @@ from megaloom.data.config import DataConfig, split_shares
 from megaloom.data.ingest.files import BadInput
 from megaloom.data.ingest.formats import listed
 from megaloom.data.notices import say
+from megaloom.data.overlaps import TrainedFiles
 from megaloom.data.sampling.names import entry_names
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
@@ -113,6 +114,7 @@ def conversation_sets(
     chat, entries = _open_format(config, vocab_size, processor), config.conversations
     is_blend = len(entries) > 1 and bool(config.weights or config.phases)
     names = entry_names(entries) if is_blend or len(entries) == 1 else ["conversations"]
+    _check_overlaps(config, is_blend)
     sets = ConversationSets(names, [], {}, {})
     for name, own in zip(names, [[entry] for entry in entries] if is_blend else [entries], strict=True):
         # Held-out files belong to no source, and are read with the first.
@@ -132,6 +134,20 @@ def conversation_sets(
         )
     _warn_of_endless_answers(chat, config)
     return sets
+
+
+def _check_overlaps(config: DataConfig, is_blend: bool) -> None:
+    # Entries that are packed together have each file once, and so one split.
+    trained = TrainedFiles("conversations", config.split if is_blend else "100")
+    for entry in config.conversations:
+        trained.add(entry, find_files([entry])[0])
+    for key in ("valid_paths", "test_paths"):
+        # No refusal, since a run that began so must go on with the same samples.
+        if overlap := trained.first_of(find_files(getattr(config, key))[0]):
+            say(
+                f"warning: {overlap}, so the run trains on it and the loss on data.{key} is too low. Narrow that, "
+                "or move the file. At a resume, either begins a new epoch."
+            )
 
 
 def _packed(config: DataConfig, chat: ChatFormat, whose: str) -> list[PackedConversations]:

@@ -19,6 +19,7 @@ from megaloom.data.ingest import formats, parquet
 from megaloom.data.ingest.files import FORMAT_BY_SUFFIX, BadInput, format_suffix
 from megaloom.data.ingest.formats import ReadOptions
 from megaloom.data.ingest.stored import InputFile, find_stored
+from megaloom.data.notices import say
 from megaloom.data.text_encoding import printable, reading_input
 from megaloom.data.texts.cursor import Cursor, Place
 from megaloom.data.texts.encoder import Encoder, Fragment
@@ -95,8 +96,14 @@ class TextPart(NamedTuple):
         return self.text.place_of(self.text.tokens * (1 if share > 1 - 1e-14 else share))
 
 
-def text_files(entry: str) -> list[InputFile]:
-    files, _ = find_stored([entry], _SUFFIXES)
+def text_files(entry: str, *, warns: bool = False) -> list[InputFile]:
+    files, passed_over = find_stored([entry], _SUFFIXES)
+    if passed_over and warns:
+        say(
+            f"warning: {printable(entry)} passes over {len(passed_over):,} of its files, such as "
+            f"{printable(passed_over[0])}. A folder supplies its JSON and Parquet. Tokenise plain text with "
+            "`megaloom data preprocess`, or name the files with a glob."
+        )
     for file in files:
         if not is_url(file.name) and not os.path.isfile(file.name):
             raise UserError(f"{printable(file.name)}: raw text is read out of order, so a pipe won't do.")

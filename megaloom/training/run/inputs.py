@@ -9,6 +9,7 @@ from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.together import on_every_rank, on_first_rank
 from megaloom.core.errors import UserError
 from megaloom.core.stores.patience import despite_bad_input
+from megaloom.data.config import DataConfig, split_shares
 from megaloom.data.corpus.reader import Corpus
 from megaloom.data.texts.encoder import Encoder
 from megaloom.data.texts.source import is_text, open_text, text_files
@@ -50,6 +51,7 @@ def settle(config: Config, checkpoint: Checkpoint | None, host: comm.Group) -> R
         corpora.update(fingerprints(config.updated(data=kept) if kept else config))
         if checkpoint is not None:
             _check_corpora(config, checkpoint, corpora)
+            check_held_out_conversations(checkpoint.config.get("data", {}), config.data)
         if config.data.tokenizer is None:
             # The weights still know the ids of the one that the run had.
             if checkpoint is not None and (own := checkpoint.tokenizer_folder) is not None:
@@ -79,6 +81,25 @@ def check_conversations(before: dict[str, Any] | None, now: dict[str, Any]) -> N
     if before is not None and set(now.get("packings", ())) - set(before.get("packings", ())):
         warn(
             "The conversations no longer pack into the same samples, so a whole epoch of the new ones begins."
+        )
+
+
+def check_held_out_conversations(before: dict[str, Any], data: DataConfig) -> None:
+    """Given the checkpoint's `data` section. The split counts through all entries, but in a blend through each."""
+
+    def places(section: dict[str, Any]) -> dict[str, int]:
+        is_blend = section.get("weights") or section.get("phases")
+        return {entry: 0 if is_blend else i for i, entry in enumerate(section.get("conversations") or ())}
+
+    old, new = places(before), places(data.model_dump(mode="json"))
+    has_shifted = any(old.get(entry, place) != place for entry, place in new.items())
+    # The files may have moved at the same time.
+    is_regrouped = min(len(old), len(new)) > 1 and any(old.values()) != any(new.values())
+    if (has_shifted or is_regrouped) and any(split_shares(data.split)[1:]):
+        warn(
+            f"data.split={data.split} now holds out other conversations, since weights or phases came or went, or "
+            "the entries' order changed. The run has trained on some of them, so their loss will be too low. Undo "
+            "that change, or hold out new files in data.valid_paths."
         )
 
 

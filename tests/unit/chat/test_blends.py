@@ -6,7 +6,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from megaloom.data import load_tokenizer
+from megaloom import UserError
+from megaloom.data import DataConfig, load_tokenizer
+from megaloom.training.run.inputs import check_held_out_conversations
 from tests.unit.chat.helpers import build, talk, unpack, write
 from tests.unit.data.helpers import train_on
 
@@ -64,3 +66,36 @@ def test_a_folder_of_parquet_in_a_public_shape(tmp_path, folder, texts, read, ro
     (tmp_path / "set" / "data").mkdir(parents=True)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "set/data/train-0.parquet")
     assert texts(build(tmp_path / "set", folder).train) == read({"messages": talk("a\n\nb", "c")})
+
+
+def test_training_on_a_held_out_file_is_warned_of_and_changes_no_sample(files, folder, capsys):
+    plain = build(files, folder, seq_length=40, split="100").train
+    assert "is held out" not in capsys.readouterr().err
+    leaky = build(files, folder, seq_length=40, split="100", valid_paths=files[0]).train
+    assert re.search(r"few\.jsonl is held out, but .* the run trains on it", capsys.readouterr().err)
+    assert train_on(leaky, 4, 2) == train_on(plain, 4, 2)
+
+
+def test_weighted_entries_that_share_a_file_may_hold_nothing_out(files, folder, tmp_path):
+    entries = [tmp_path / "*.jsonl", files[1]]
+    with pytest.raises(UserError, match=r"many\.jsonl is in both"):
+        build(entries, folder, weights=[1, 1], split="80,20")
+    build(entries, folder, weights=[1, 1], split="100")
+    build(entries, folder, split="80,20")
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "warns"),
+    [
+        ({}, {"weights": [1, 2]}, True),
+        ({"phases": [{"weights": [1, 2]}]}, {}, True),
+        ({}, {"conversations": ["b", "a"]}, True),
+        ({}, {"weights": [1, 2], "split": "100"}, False),
+        ({"weights": [1, 1]}, {"weights": [1, 2], "conversations": ["b", "a"]}, False),
+        ({}, {"conversations": ["moved/a", "b", "c"]}, False),
+    ],
+)
+def test_a_resume_that_holds_out_other_conversations_says_so(before, now, warns, capsys):
+    old, new = (DataConfig(**{"conversations": ["a", "b"], **fields}) for fields in (before, now))
+    check_held_out_conversations(old.model_dump(mode="json"), new)
+    assert ("holds out other conversations" in capsys.readouterr().err) == warns

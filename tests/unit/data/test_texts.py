@@ -16,7 +16,7 @@ from megaloom.cli import main
 from megaloom.core.errors import UserError
 from megaloom.data import DataConfig
 from megaloom.data.ingest import stored
-from megaloom.data.sampling.blend import LanedBlend
+from megaloom.data.sampling.blend import Blend, LanedBlend
 from megaloom.data.texts.encoder import Encoder
 from megaloom.data.texts.source import TextPart, open_text, text_files
 from megaloom.data.texts.stream import shuffled
@@ -169,6 +169,68 @@ def test_a_laned_blend_counts_what_it_draws(lanes):
         overall[source] += 1
         by_lane[source, lane] += 1
     assert overall / overall.sum() == pytest.approx(np.array([5, 1, 0.01]) / 6.01, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("weights", "lanes"),
+    [([1, 1, 0.01], 64), ([0.9999, 0.0001], 1024), ([1] * 30, 8), ([0.7**i for i in range(25)], 256)],
+)
+def test_each_source_has_its_share_after_any_step_and_in_every_lane(weights, lanes):
+    blend = LanedBlend(weights, lanes)
+    for step in (*range(1, 100), 5000, 10**6 + 1):
+        due = blend.weights * step * lanes
+        allowed = 1 if len(weights) <= 3 else 2 + 2 * np.sqrt(np.minimum(due, lanes))
+        assert (np.abs(blend.taken_before(step * lanes) - due) <= allowed).all(), step
+    for source, weight in enumerate(blend.weights):
+        assert np.abs(blend.taken_by_lane(12345 * lanes, source) - 12345 * weight).max() < 3
+
+
+def test_one_lane_is_the_plain_blend():
+    laned, plain = LanedBlend([5, 1, 2], 1), Blend([5, 1, 2])
+    assert all(laned[position][::2] == plain[position] for position in range(100))
+
+
+def test_a_light_source_is_read_from_the_start_and_in_other_text_by_each_lane(tmp_path):
+    folders = [write_files(tmp_path / letter, letter=letter)[0] for letter in "ab"]
+    train = build(folders, weights=[0.99, 0.01], batch=64).train
+    light = [number for number in range(64 * 50) if train.source_of(number) == folders[1]]
+    words = words_in("|".join(map(text_of, rows_of(train, light))))
+    assert len(light) == 32 and len(set(words)) == len(words) > 100
+
+
+def test_entries_that_share_a_file_may_hold_nothing_out(tmp_path):
+    folder, _ = write_files(tmp_path, files=2)
+    with pytest.raises(UserError, match=r"01\.jsonl is in both .* of data\.texts"):
+        build([folder, f"{folder}/01.jsonl"], split="90,10")
+    build([folder, f"{folder}/01.jsonl"])
+    build([folder, f"{folder}/*.jsonl"], split="90,10")  # The same files are split alike.
+
+
+def test_a_file_is_known_under_any_name_of_its_store(tmp_path, bucket):  # noqa: F811
+    s3.client().put(path := write(tmp_path / "a.jsonl", documents(200)), url := f"{bucket}/a.jsonl")
+    for trained, held_out in ((url, url.replace("s3:", "s3a:")), (path, f"file://{path}")):
+        with pytest.raises(UserError, match="is held out, but"):
+            build(trained, valid_paths=held_out)
+
+
+def test_files_that_a_folder_passes_over_are_named(tmp_path, capsys):
+    folder, _ = write_files(tmp_path, files=1)
+    (tmp_path / "book.txt").write_text("Text.")
+    build(folder)
+    assert re.search(r"passes over 1 of its files, such as .*book\.txt", capsys.readouterr().err)
+
+
+def test_a_glob_matches_the_same_files_in_a_store_as_on_a_disk(tmp_path, bucket):  # noqa: F811
+    names = "a.jsonl .old.jsonl n.md p[1].jsonl 2024/x.jsonl 2024/r.md 2024/.c/y.jsonl 2024/d/z.jsonl 2024-b/x.jsonl"
+    for name in names.split():
+        write(tmp_path / "g" / name, ["a"])
+    s3.client().pipe({f"{bucket}/g/{name}": b"1" for name in names.split()})
+    for pattern in ("", "*", "20*", "*/", "**", "*/**", "**/*.jsonl", ".*", "*/.c", "**/d", "p[1].jsonl"):
+        found = []
+        for root in (f"{tmp_path}/g/", f"{bucket}/g/"):
+            files, others = stored.find_stored([root + pattern])
+            found.append([name.removeprefix(root) for name in (*(file.name for file in files), "", *others)])
+        assert found[0] == found[1], pattern
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 64, 1000])
