@@ -23,7 +23,7 @@ from megaloom.training.step import Trainer
 
 def with_weights(config: Config, weights: str | None = None) -> Config:
     """Point `model.init_from` at what to evaluate: `weights`, or the run once it has a checkpoint."""
-    folder = RunFolder(config.run_dir, config.checkpoint.dir)
+    folder = RunFolder.to_read(config.run_dir, config.checkpoint.dir)
     if weights is None and (saved_steps(folder.checkpoints) or is_megatron(config.run_dir)):
         weights = str(folder.checkpoints if folder.has_home else config.run_dir)
     if weights is None and (step := folder.saved_step()):

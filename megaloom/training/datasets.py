@@ -52,7 +52,7 @@ def _open(config: Config) -> Datasets:
 
 def _began_fitted(config: Config) -> bool:
     """False for a run that has read conversations unfitted, since it must go on with the same samples."""
-    folder = RunFolder(config.run_dir, config.checkpoint.dir).checkpoints
+    folder = RunFolder.to_read(config.run_dir, config.checkpoint.dir).checkpoints
     wanted = config.checkpoint.resume_from
     saved = store.saved_steps(folder)
     paths = list(saved.values()) if config.checkpoint.resume else []

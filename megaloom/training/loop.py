@@ -102,7 +102,7 @@ class _Loop:
         check_outputs(config, state.world.size)
         self._train, self._folder, self._datasets = train, folder, open_datasets(config)
         trainer = self._trainer = Trainer(config, state)
-        stack.enter_context(folder.locked(state.host))
+        stack.enter_context(folder.locked(state.host, config.checkpoint.resume_from))
         start = load_start(trainer, folder)
         check_start(config, start, state.dp.size)
         inputs = settle(config, start.checkpoint, state.host)

@@ -52,7 +52,7 @@ def candidates(path: Place) -> list[Place]:
     with reading(path):
         if not (path := place_of(path)).is_dir():
             raise UserError(f"There is no folder {path}. Name a run's folder, or one of its checkpoints.")
-        for folder in filter(None, (_elsewhere(path), path / CHECKPOINTS, path)):
+        for folder in filter(None, (elsewhere(path), path / CHECKPOINTS, path)):
             if found := saved_steps(folder):
                 return list(found.values())
         if STEP.fullmatch(path.name) or (path / INDEX).exists() or (path / INDEX_CHECKSUM).exists():
@@ -61,7 +61,7 @@ def candidates(path: Place) -> list[Place]:
     raise UserError(f"{path} holds no checkpoint. Name a run that has saved one, or a checkpoint's folder.")
 
 
-def _elsewhere(run: Place) -> Place | None:
+def elsewhere(run: Place) -> Place | None:
     if isinstance(run, StorePath) or not (run / ELSEWHERE).is_file():
         return None
     return place_of(os.fsdecode((run / ELSEWHERE).read_bytes()).removesuffix("\n"))

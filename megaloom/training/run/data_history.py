@@ -62,7 +62,7 @@ def continued(folder: RunFolder, source: Place, stretch: Stretch) -> list[str]:
 
 def stretch_of(config: Config, step: int) -> Stretch:
     """What the run did, for a step that it has trained. For a later one, what a resume with `config` would do."""
-    folder = RunFolder(config.run_dir, config.checkpoint.dir)
+    folder = RunFolder.to_read(config.run_dir, config.checkpoint.dir)
     saved = store.saved_steps(folder.checkpoints)
     if step > max([*saved, *map(step_of, folder.read_lines(folder.record(METRICS)))], default=0):
         if not saved:
@@ -75,9 +75,11 @@ def stretch_of(config: Config, step: int) -> Stretch:
             f"{path} does not say what step {step} read. To see what a new run with this config would read, "
             "give another run_dir."
         )
-    config = config.updated(**row["config"])
-    now = run_inputs.fingerprints(with_own_tokenizer(config) if config.data.texts else config)
-    if changed := run_inputs.changed_corpora(row.get("corpora", {}), now):
+    given, config, before = config, config.updated(**row["config"]), row.get("corpora", {})
+    now = _fingerprints(config)
+    if gone := {entry: fingerprint for entry, fingerprint in before.items() if entry not in now}:
+        config = _with_new_places(config, gone, given)
+    if changed := run_inputs.changed_corpora(before, now):
         raise UserError(
             f"{changed[0]} is no longer the corpus that step {step} read. Put that back to see its samples."
         )
@@ -85,6 +87,23 @@ def stretch_of(config: Config, step: int) -> Stretch:
     if "tensors" in row:
         position = extras.unpack(position, base64.b64decode(row["tensors"]))
     return Stretch(config, row["after_step"], position, packings=row.get("packings", []))
+
+
+def _fingerprints(config: Config) -> dict[str, str]:
+    return run_inputs.fingerprints(with_own_tokenizer(config) if config.data.texts else config)
+
+
+def _with_new_places(config: Config, gone: dict[str, str], given: Config) -> Config:
+    """Sources that are `gone` from where a step read them may be in today's config under other names."""
+    places = {fingerprint: entry for entry, fingerprint in _fingerprints(given).items()}
+    moved = {entry: places.get(fingerprint, entry) for entry, fingerprint in gone.items()}
+    changes = {
+        key: [moved.get(entry, entry) for entry in getattr(config.data, key)] for key in ("paths", "texts")
+    }
+    for key in ("valid_paths", "test_paths"):  # They are opened too, but decide no training sample.
+        if getattr(config.data, key) and getattr(given.data, key):
+            changes[key] = getattr(given.data, key)
+    return config.updated(data=changes)
 
 
 def _read(folder: RunFolder, path: Place) -> list[dict[str, Any]]:

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from megaloom.core import comm
 from megaloom.core.checkpoint.reader import TOKENIZER
-from megaloom.core.checkpoint.store import CHECKPOINTS, ELSEWHERE
+from megaloom.core.checkpoint.store import CHECKPOINTS, ELSEWHERE, elsewhere
 from megaloom.core.checkpoint.together import on_every_rank, on_first_rank
 from megaloom.core.errors import UserError
 from megaloom.core.files import reading, replace_durably, writing
@@ -45,11 +45,19 @@ class RunFolder:
         self.locks: list[RunLock | StoreLock] = []
         self._mirror: Mirror | None = None
 
+    @classmethod
+    def to_read(cls, path: Path, checkpoint_dir: Path | str | None) -> Self:
+        """Without `checkpoint.dir`, it follows the folder's note of where that was."""
+        with reading(path):
+            noted = elsewhere(path) if checkpoint_dir is None else None
+        return cls(path, checkpoint_dir if noted is None else str(noted))
+
     @contextmanager
-    def locked(self, host: comm.Group) -> Iterator[None]:
+    def locked(self, host: comm.Group, resume_from: int | Path | str | None = None) -> Iterator[None]:
         """Hold the folder for this job. All ranks must enter."""
 
         def claim() -> Place:
+            home.refuse_other_run(self.checkpoints if self.has_home else None, self.path, resume_from)
             if self.has_home:
                 home.refuse_other_use(self.checkpoints, self.path)
                 self.locks.append(stack.enter_context(home.holding(self.checkpoints, "checkpoint.dir")))

@@ -9,8 +9,10 @@ from megaloom.core.checkpoint import store
 from megaloom.core.checkpoint.foreign import refuse_megatron_format
 from megaloom.core.checkpoint.index import INDEX_CHECKSUM
 from megaloom.core.errors import UserError
-from megaloom.core.paths import is_there
+from megaloom.core.files import reading
+from megaloom.core.paths import is_there, place_of
 from megaloom.core.stores.path import Place, StorePath
+from megaloom.core.urls import canonical
 from megaloom.training.run.lock import LOCK, RunLock
 from megaloom.training.run.mirror import CONFIG, METRICS, STATUS
 from megaloom.training.run.store_lock import CLAIMS, StoreLock
@@ -30,6 +32,36 @@ def holding(folder: Place, setting: str) -> Iterator[RunLock | StoreLock]:
         yield lock
     finally:
         lock.release()
+
+
+def refuse_other_run(home: Place | None, run_dir: Path, resume_from: int | Path | str | None) -> None:
+    """The records in `run_dir` belong to the checkpoints that it last had, and only a move takes them along."""
+    with reading(run_dir):
+        noted = store.elsewhere(run_dir)
+    if noted is not None and home is not None and _spelled(home) == _spelled(noted):
+        return
+    source = "" if isinstance(resume_from, int | None) else _spelled(place_of(resume_from))
+    is_from_there = noted is not None and source.startswith(_spelled(noted))
+    if home is None:
+        if noted is not None and not is_from_there:
+            raise UserError(
+                f"The run in {run_dir} keeps its checkpoints in {noted}, but checkpoint.dir is not set. Set it to "
+                "that, or name that in checkpoint.resume_from to move the run back, or choose a new run_dir."
+            )
+        return
+    if noted is None and not store.saved_steps(run_dir / store.CHECKPOINTS):
+        return
+    is_move = noted is None or is_from_there or source == _spelled(run_dir)
+    if not is_move or is_there(home / STATUS):
+        raise UserError(
+            f"run_dir={run_dir} has the records of the run in {noted or run_dir / store.CHECKPOINTS}, which would "
+            f"be copied to checkpoint.dir={home}. Choose a new run_dir. To move that run, name it in "
+            "checkpoint.resume_from, with an unused checkpoint.dir."
+        )
+
+
+def _spelled(folder: Place) -> str:
+    return canonical(f"{folder}/").rstrip("/") + "/"
 
 
 def refuse_other_use(home: Place, run_dir: Path) -> None:

@@ -41,7 +41,7 @@ def kept_keys(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
 
 def with_own_tokenizer(config: Config, run: Place | None = None) -> Config:
     """With the keys that `run`, or else the config's own run, keeps. It may also be one checkpoint."""
-    own = RunFolder(config.run_dir, config.checkpoint.dir).checkpoints
+    own = RunFolder.to_read(config.run_dir, config.checkpoint.dir).checkpoints
     paths = store.candidates(run) if run else store.saved_steps(own).values()
     for path in paths:
         with suppress(DamagedCheckpoint):

@@ -24,6 +24,7 @@ from tests.support.s3 import client
 from tests.unit.checkpoint import helpers
 from tests.unit.checkpoint.helpers import assert_identical
 from tests.unit.checkpoint.test_changes import word_tokenizer
+from tests.unit.data.raw_text import documents, write
 from tests.unit.stores.helpers import each_fails_once, job, keys_in, on_disk, open_uploads, state_of, steps_in
 
 
@@ -234,6 +235,40 @@ def test_a_stale_local_folder_gives_way_and_the_other_records_come_back(config, 
     assert losses(config)[:5] == losses(other) and len(losses(config)) == 6 and "STOP" not in keys_in(url)
     assert main(["report", url, "-o", str(tmp_path / "report.html")]) == 0
     assert "dummy-" not in (tmp_path / "report.html").read_text()
+
+
+def test_a_run_dir_stays_with_its_checkpoints_unless_the_run_is_moved(config, tmp_path):
+    bare = config.updated(checkpoint={"dir": None})
+    first, second = tmp_path / "first", tmp_path / "second"
+    job(bare, 1)
+    job(bare, 3, checkpoint={"dir": first, "resume_from": config.run_dir})
+    faster = {"train": {"global_batch_size": 2 * config.train.global_batch_size}}
+    assert list(step_samples(bare.updated(**faster), 5)) == list(
+        step_samples(bare.updated(checkpoint={"dir": first}, **faster), 5)
+    )
+    for wanted in (None, 1, config.run_dir):
+        with pytest.raises(UserError, match=f"keeps its checkpoints in {first}"):
+            job(bare, checkpoint={"resume_from": wanted})
+    with pytest.raises(UserError, match=f"records of the run in {first}"):
+        job(bare, checkpoint={"dir": second, "resume": False})
+    assert not second.exists()
+    job(bare, 4, checkpoint={"dir": second, "resume_from": first})
+    job(bare, 5, checkpoint={"resume_from": second})
+    assert [step for step, _ in losses(bare)] == [1, 2, 3, 4, 5]
+    with pytest.raises(UserError, match=r"records of the run in .*checkpoints"):
+        job(bare, checkpoint={"dir": first})
+
+
+def test_an_earlier_step_is_shown_after_its_texts_have_moved(config, tmp_path, proxy):
+    path, url = write(tmp_path / "a.jsonl", documents(50)), f"{proxy.bucket}/a.jsonl"
+    config = config.updated(
+        checkpoint={"dir": None}, data={"paths": [], "texts": [path], "tokenizer": "bytes"}
+    )
+    job(config := config.updated(model={"vocab_size": 257}), 1)
+    expected = [sample["tokens"] for sample in step_samples(config, 1)]
+    client().put(path, url)
+    os.remove(path)
+    assert [sample["tokens"] for sample in step_samples(config.updated(data={"texts": [url]}), 1)] == expected
 
 
 def train_in_a_folder_of_its_own(config, home):
