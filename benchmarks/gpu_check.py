@@ -27,7 +27,7 @@ KEPT_LINES, KEPT_COLUMNS = 45, 240
 TESTS = {
     "kernels": (["test_kernels.py", "test_backends.py", "test_training.py"], 8),
     "family-kernels": (["test_family_kernels.py"], 8),
-    "compiled": (["test_compiled.py"], 8),
+    "compiled": (["test_compiled.py", "test_transformers.py"], 8),
     "steady-step": (["test_steady_step.py"], 4),
     "layouts": (["test_layouts.py"], 2),
     "job": (["test_main_job.py", "test_verify.py"], 2),

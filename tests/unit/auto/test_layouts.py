@@ -184,7 +184,7 @@ def test_a_gap_in_a_plan_is_filled_and_a_wrong_plan_refused():
         ("olmo2", {"model": {"config": {"hiden_size": 64}}}, "model.config.hiden_size has no effect"),
         ("olmo2", {"model": {"config": {"hidden_size": "wide"}}}, "transformers refuses the config of olmo2"),
         ("olmo2", {"model": {"config": {"sliding_window": 2}}}, "model.config.sliding_window has no effect"),
-        ("mixtral", {"model": {"config": {"router_aux_loss_coef": 1}}}, "See model.balance_loss_weight"),
+        ("mixtral", {"model": {"config": {"router_aux_loss_coef": 1.0}}}, "See model.balance_loss_weight"),
         ("olmo2", {"model": {"balance_loss_weight": 0.1}}, "shows no router's logits"),
         ("olmo2", {"model": {"images": True}}, "no vision tower"),
         ({"model_type": "olmo22"}, {}, "Did you mean olmo2"),

@@ -341,7 +341,7 @@ def test_what_is_passed_over_is_named(tmp_path, folder, capsys):
         assert words in said
     build(write(tmp_path / "a.jsonl", [{"id": 1, "prompt": "a", "messages": talk("a", "b")}]), folder)
     assert "warning" not in capsys.readouterr().err
-    with pytest.raises(UserError, match="only text is trained"):
+    with pytest.raises(UserError, match="the model takes only text"):
         build(write(tmp_path / "a.jsonl", [{"image": "a.png", "messages": talk("<image>", "b")}]), folder)
 
 

@@ -61,7 +61,7 @@ def test_the_forms_of_a_record_mean_the_same(read):
         ({"messages": [{"from": "gpt", "text": "a"}]}, '(it has "from", "text")'),
         ({"messages": [*talk("a"), {"role": "Assistant\x1b", "content": "b"}]}, 'role "Assistant\\u001b"'),
         ({"messages": talk("a", None)}, 'message 2 of "messages" needs "role" and "content"'),
-        ({"messages": talk([{"type": "image"}], "b")}, "must be text"),
+        ({"messages": talk([{"type": "audio"}], "b")}, "must be text"),
         ({"messages": [{"role": "assistant", "content": "b", "weight": 0.5}]}, '"weight"'),
         ({"messages": talk("a")}, "to train on"),
         ({"messages": talk("a", "\ud800")}, "lone surrogate"),

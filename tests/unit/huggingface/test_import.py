@@ -167,7 +167,7 @@ def test_a_subclass_starts_from_the_weights_and_its_own_parameters_are_new(model
         ("llama", {"hidden_act": "mish"}, 'hidden_act="mish"'),
         ("llama", {"rms_norm_eps": float("nan")}, "norm_eps=nan"),
         ("llama", {"is_causal": False}, "is_causal=false"),
-        ("llama", {"model_type": "mamba"}, "model_type='mamba'"),
+        ("llama", {"model_type": "mambo"}, "model_type='mambo'"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ("llama", {"num_hidden_layers": 4}, "lacks model.layers.3.input_layernorm.weight"),
         ("llama", {"num_hidden_layers": 2}, "holds 'model.layers.2."),
