@@ -45,6 +45,7 @@ def unbroken(path, ranks):
     return config.run_dir
 
 
+@pytest.mark.slow
 def test_two_agents_with_their_own_caches_give_the_bits_of_one(tmp_path):
     config, port = write_config(tmp_path, model=MODEL), free_port()
     with ExitStack() as stack:

@@ -46,6 +46,7 @@ def test_help_and_version(megaloom):
     assert megaloom("--help").stdout.startswith("usage: megaloom")
 
 
+@pytest.mark.slow
 def test_a_run_needs_neither_zlib_ng_nor_plotly_nor_tensorboard(megaloom, tmp_path):
     config = str(write_config(tmp_path, train={"log_interval": 1}))
     assert main(["train", config, "--train.stop_at_step", "2"]) == 0

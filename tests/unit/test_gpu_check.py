@@ -6,6 +6,7 @@ import pytest
 from benchmarks import gpu_check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [

@@ -19,6 +19,7 @@ def curve(folder):
     return [(row["loss"], row["grad_norm"], row["expert_load/0"]) for row in read_metrics(folder)]
 
 
+@pytest.mark.slow
 def test_a_sparse_run_goes_on_under_other_layouts(tmp_path):
     config = Config.load(
         write_config(

@@ -78,6 +78,7 @@ def test_a_model_goes_in_and_out_again(name, tmp_path, capsys):
     assert torch.equal(their_logits(again, TOKENS), their_logits(model, TOKENS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

@@ -81,6 +81,7 @@ def test_a_switch_is_chosen_where_it_saves_exposed_communication(model, parallel
     assert getattr(plan(config, 8, slow, pinned).fitting[0].config.parallel, switch)
 
 
+@pytest.mark.slow
 def test_microbatch_size_and_recompute_are_chosen_only_if_unset():
     def choices(config):
         trains = [entry.config.train for entry in plan(config, 4, H100).fitting]

@@ -99,6 +99,7 @@ class OneBlockReference(Reference):
         return self.block(x, "layers.0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "parallel", "recompute"),
     [

@@ -316,6 +316,7 @@ def count_compilations(trainer):
     return counters["stats"]["unique_graphs"], len(counters["graph_break"]), norms
 
 
+@pytest.mark.slow
 def test_blocks_share_one_compilation_with_dropout_and_packed_documents():
     sections = {
         "model": {"attention_dropout": 0.3, "num_layers": 3},
