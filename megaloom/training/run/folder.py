@@ -57,9 +57,10 @@ class RunFolder:
         """Hold the folder for this job. All ranks must enter."""
 
         def claim() -> Place:
-            home.refuse_other_run(self.checkpoints if self.has_home else None, self.path, resume_from)
             if self.has_home:
                 home.refuse_other_use(self.checkpoints, self.path)
+            home.refuse_other_run(self.checkpoints if self.has_home else None, self.path, resume_from)
+            if self.has_home:
                 self.locks.append(stack.enter_context(home.holding(self.checkpoints, "checkpoint.dir")))
             self.locks.append(stack.enter_context(home.holding(self.path, "run_dir")))
             return self.locks[0].folder if isinstance(self.locks[0], StoreLock) else self.checkpoints
