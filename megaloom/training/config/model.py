@@ -38,7 +38,7 @@ def read_model_section(section: dict[str, Any], provider: ModelProvider | None =
         raise UserError(
             "model.init_from brings its own shape, so model.config_from has no effect. Remove one."
         )
-    before = {}
+    before: dict[str, Any] = {}
     if sources and not is_resolved:
         shape_only = sources == ["config_from"]
         trusts_code = str(fields.get("trust_remote_code")).lower() in ("true", "yes", "on", "1")
