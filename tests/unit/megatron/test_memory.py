@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 from megaloom.core import comm, settings
+from megaloom.core.checkpoint.boxes import regions
+from megaloom.core.sharding import spec_of
 from megaloom.core.torch_private import FakeStore, create_fake_pg
 from megaloom.models.building import parameter_shapes
 from megaloom.training.job import joined
@@ -65,9 +67,10 @@ def peak_of_one_rank(config, rank):
         before = status("VmRSS")
         load_start(trainer := Trainer(config, state), RunFolder(config.run_dir))
         peak = status("VmHWM") - before
-        for shard in trainer.optimizer.shards.values():
+        for parameter, shard in trainer.optimizer.shards.items():
             found = {"param": shard.master} | trainer.optimizer.state_of(shard.master)
-            assert all((found[key] == value).all() for key, value in VALUES.items())
+            for region in regions(spec_of(parameter), shard.span):  # A table's padding stays zero.
+                assert all((region.view(found[key]) == value).all() for key, value in VALUES.items())
     return peak
 
 
