@@ -8,6 +8,7 @@ from torch import nn
 
 from megaloom.core.errors import UserError
 from megaloom.training.config.schema import Config
+from megaloom.training.step import Trainer
 
 Row = dict[str, float]
 
@@ -16,9 +17,15 @@ class Run:
     """What a callback sees of the run on its rank. Only `pretrain` makes one."""
 
     def __init__(
-        self, config: Config, rank: int, world_size: int, stages: Mapping[int, nn.Module], step: int
+        self,
+        config: Config,
+        rank: int,
+        world_size: int,
+        stages: Mapping[int, nn.Module],
+        step: int,
+        _trainer: Trainer | None = None,
     ) -> None:
-        self._config, self._rank, self._world_size = config, rank, world_size
+        self._config, self._rank, self._world_size, self._trainer = config, rank, world_size, _trainer
         self._stages, self._step, self._logs_step = MappingProxyType(stages), step, False
 
     @property

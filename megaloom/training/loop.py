@@ -114,7 +114,8 @@ class _Loop:
         self._checkpointing = Checkpointing(trainer, self._loader, folder, self.stop, inputs)
         stack.enter_context(closing(self._checkpointing)).begin(start)
 
-        run = self._run = Run(config, state.world.rank, state.world.size, trainer.model.stages, start.step)
+        place = state.world.rank, state.world.size
+        run = self._run = Run(config, *place, trainer.model.stages, start.step, trainer)
         run.announce(_heading(trainer))
         self._callbacks = [*_upkeep(trainer), *callbacks, *open_loggers(run, loggers)]
         for callback in self._callbacks:

@@ -20,6 +20,7 @@ from megaloom.core.kernels.backend import BackendName
 from megaloom.core.section import Count, Section
 from megaloom.models.stage_plan import Recompute
 from megaloom.training.config.lengths import UNITS, BatchPlan, check_one_unit, read_steps
+from megaloom.training.config.losses import DistillConfig, PreferenceConfig
 
 
 class RampStage(Section):
@@ -65,6 +66,12 @@ class WandbConfig(Section):
     """Default: what wandb's own settings say."""
 
 
+class RollbackConfig(Section):
+    limit: PositiveInt = 3
+    """Give up after so many rollbacks at one place. Setting any of these keys turns rollback on."""
+    skip_steps: NonNegativeInt = 10
+
+
 class TrainConfig(Section):
     steps: Count = 100
     samples: Count | None = None
@@ -83,6 +90,10 @@ class TrainConfig(Section):
     """Sequences in one forward pass on one data-parallel rank. `auto` is the most that are predicted to fit."""
     loss_mean: Literal["tokens", "microbatches"] = "tokens"
     """What the gradient weighs alike. `microbatches` is Megatron's default. The logged loss is always by token."""
+    preference: PreferenceConfig | None = None
+    """Train on the pairs of `data.preferences`."""
+    distill: DistillConfig | None = None
+    """Learn a frozen teacher's distribution over the next token."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp16", "fp8", "fp32", "fp64"] = "auto"
     """`auto` is bf16 where the hardware has it, else fp32. `fp8` is bf16 with the linear layers' GEMMs in 8 bits."""
@@ -104,6 +115,8 @@ class TrainConfig(Section):
     """Stop after this many steps in a row were skipped for a non-finite gradient."""
     skip_data: str | None = None
     """Steps, as in `100-110,250`, that pass over their samples and train nothing."""
+    rollback: RollbackConfig | None = None
+    """After a divergence, reload the last sound checkpoint, pass over that data, and go on."""
     spike_threshold: PositiveFloat | None = 6.0
     """Flag a loss that is so many standard deviations above its recent mean. `null` flags none."""
     log_interval: PositiveInt = 1
