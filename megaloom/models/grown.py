@@ -1,4 +1,4 @@
-"""Saved weights for a larger vocabulary than they were trained with."""
+"""Saved weights for another size of vocabulary than they were trained with."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _SUMMED_AT_ONCE = 2**22  # elements
 
 
 class Grown:
-    """A `TensorSource` whose `tables` have more rows, each the mean of the old ones.
+    """A `TensorSource` whose `tables` have more rows, each the mean of the old ones, or only their first rows.
 
     A new token's logit is then the mean logit, so the old tokens keep nearly all of their probability.
     """
