@@ -23,13 +23,14 @@ def _evaluate(args: argparse.Namespace) -> None:
     """Measure a run's newest checkpoint or, before it has one, its model.init_from."""
     from megaloom.tools.evaluate import with_weights
     from megaloom.training import launch
-    from megaloom.training.config.checks import check_run, with_model_sizes
+    from megaloom.training.config.checks import with_model_sizes
+    from megaloom.training.job_checks import check_job
 
     call = (args.config, args.overrides, args.split, args.weights)
     with launch.one_report():
         if common.starts_ranks(args.nproc):
             config = with_weights(common.load_config(args.config, args.overrides), args.weights)
-            check_run(with_model_sizes(config), args.nproc)
+            check_job(with_model_sizes(config), args.nproc)
             result = launch.run_ranks(args.nproc, _evaluate_rank, *call)[0]
         else:
             result = _evaluate_rank(*call)
@@ -44,8 +45,8 @@ def _evaluate_rank(
     from megaloom.tools.evaluate import evaluate_saved, with_weights
 
     with about_to_join():
-        config = with_weights(common.load_config(path, overrides), weights)
-    return evaluate_saved(config, split)
+        config = with_weights(run := common.load_config(path, overrides), weights)
+    return evaluate_saved(config, split, run)
 
 
 def _as_json(result: dict[str, Any]) -> str:

@@ -35,13 +35,14 @@ def _dry_run(args: argparse.Namespace) -> None:
 
 def _train(args: argparse.Namespace) -> None:
     from megaloom.training import launch
-    from megaloom.training.config.checks import check_run, with_model_sizes
+    from megaloom.training.config.checks import with_model_sizes
     from megaloom.training.datasets import open_datasets
+    from megaloom.training.job_checks import check_job
 
     with launch.one_report():
         if common.starts_ranks(args.nproc):
             config = with_model_sizes(common.load_config(args.config, args.overrides))
-            check_run(config, args.nproc)
+            check_job(config, args.nproc)
             open_datasets(config)
             launch.run_ranks(args.nproc, _train_rank, args.config, args.overrides)
         else:

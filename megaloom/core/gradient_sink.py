@@ -86,6 +86,11 @@ class GradientSink(ABC):
     def open_in_forward(self) -> Tensor:
         """The accumulator, for a layer that knows its gradient in the forward pass."""
 
+    def open_in_backward(self) -> Tensor:
+        """The accumulator, for a layer whose work can't wait in the backlog."""
+        self.add(lambda _: None)  # Its owner learns that a gradient arrives.
+        return self.open_in_forward()
+
 
 def handle_of(parameter: Tensor) -> Tensor | None:
     return getattr(parameter, "gradient_handle", None) if parameter.requires_grad else None

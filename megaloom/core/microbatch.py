@@ -1,13 +1,14 @@
 """A micro-batch: what a stage is given on each forward pass, and where it leaves its losses."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from megaloom.core.errors import UserError, suggest
+from megaloom.core.kernels.kv_cache import KVCache
 
 
 class Name:
@@ -23,6 +24,18 @@ class Name:
 Added = tuple[list[tuple[str, Tensor]], list[Tensor], list[tuple[str | Name, Tensor]]]
 
 
+class Output(NamedTuple):
+    """What a model has made of a microbatch."""
+
+    hidden: Tensor
+    """The residual stream after the final norm."""
+    head: Any
+
+
+Ending = Callable[[Tensor, Any, Any], None]
+"""Takes what a provider's `loss` takes."""
+
+
 @dataclass
 class Microbatch:
     batch: Any
@@ -35,6 +48,14 @@ class Microbatch:
     scaled: list[Tensor] = field(default_factory=list)
     """Scalars to start the backward pass from that already include their scale."""
     tallies: list[tuple[str | Name, Tensor]] = field(default_factory=list)
+    ending: Ending | None = None
+    """What the last stage calls in the place of the provider's `loss`."""
+    frozen: Output | None = None
+    """On the last stage: the output of the provider's `frozen_model`."""
+    cache: KVCache | None = None
+    """In generation, the tokens before these."""
+    is_steady: bool = False
+    """Whether a pass without gradients comes again with these shapes in every step, and so repays a compilation."""
 
     def add_loss(self, name: str, total: Tensor) -> None:
         """Add a sum, not a mean, to a main or auxiliary loss. It must be the same on all tensor-parallel ranks."""
@@ -49,6 +70,11 @@ class Microbatch:
         blank = copy.copy(self)
         blank.sums, blank.scaled, blank.tallies = [], [], []
         return blank
+
+    def extend(self, added: "Added") -> None:
+        """Take over what was added to a blank copy."""
+        for all_so_far, new in zip(self.added, added, strict=True):
+            all_so_far.extend(new)  # type: ignore[attr-defined]
 
     @property
     def added(self) -> "Added":

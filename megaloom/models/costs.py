@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megaloom.core.batch import default_data_step, slice_batch
@@ -16,7 +18,7 @@ from megaloom.core.costs.tracer import Tracer
 from megaloom.core.errors import UserError
 from megaloom.core.kernels import backend
 from megaloom.core.kernels.numerics import wide
-from megaloom.core.microbatch import Microbatch
+from megaloom.core.microbatch import Microbatch, Output
 from megaloom.core.pipeline import Stage
 from megaloom.core.randomness import all_seeded
 from megaloom.core.tensor_parallel import TensorParallel
@@ -126,8 +128,15 @@ class _Tracing:
             scale = torch.empty((), dtype=wide(plan.dtype), device=META)
             scales = dict.fromkeys(provider.loss_weights(), scale)
             batch = slice_batch(self._batch, provider.sequence_fields(), plan.state.cp)
-            self._known[kind] = trace_stage(stage, Microbatch(batch, (0,), scales), plan.dtype, self._tracer)
+            ending = partial(_as_its_own_frozen_model, provider) if provider.frozen_model() else None
+            microbatch = Microbatch(batch, (0,), scales, ending=ending)
+            self._known[kind] = trace_stage(stage, microbatch, plan.dtype, self._tracer)
         return self._known[kind]
+
+
+def _as_its_own_frozen_model(provider: Any, hidden: Tensor, head: Any, microbatch: Microbatch) -> None:
+    microbatch.frozen = Output(hidden.detach(), head)
+    provider.loss(hidden, head, microbatch)
 
 
 class ModelFlops(NamedTuple):

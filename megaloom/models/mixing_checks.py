@@ -40,7 +40,9 @@ class MixingChecks:
 
     def run(self, hidden: Tensor, microbatch: TokenBatch, args: Any, kwargs: Any) -> None:
         """Each check does nothing once it has passed. A block with further arguments can't be tried."""
-        if not self._own or not hidden.numel() or (self._block in self._own and (args or kwargs)):
+        if not self._own or not hidden.numel() or microbatch.cache is not None:
+            return
+        if self._block in self._own and (args or kwargs):
             return
         if self._checks_context:
             self._check_context(hidden, microbatch)

@@ -164,6 +164,10 @@ class ModelProvider(Architecture):
         labels, mask = required_field(microbatch.batch, "labels"), batch_field(microbatch.batch, "loss_mask")
         head.add_cross_entropy(microbatch, "lm", hidden, labels, mask, self.label_smoothing)
 
+    def frozen_model(self) -> str | None:
+        """A saved model, named as in `init_from`, that runs beside this one. `loss` gets `microbatch.frozen`."""
+        return None
+
     def param_groups(self, parameters: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
         """torch parameter groups for this rank's parameters, which are keyed by logical name."""
         specs = {parameter: spec_of(parameter) for parameter in parameters.values()}

@@ -55,7 +55,7 @@ class _Runner:
     ) -> Any:
         block, stage, forward = self.block, self.layer.stage, self.forward
         # Evaluation stays eager: its last microbatch is ragged, and it is too short to repay a compilation.
-        if stage.compile and torch.is_grad_enabled():
+        if stage.compile and (torch.is_grad_enabled() or microbatch.is_steady):
             breaks_graph = any(getattr(module, "breaks_graph", False) for module in block.modules())
             forward = partial(_compiled(fullgraph=not breaks_graph), forward)
 
@@ -73,8 +73,7 @@ class _Runner:
         with unit_scope(block) as mark:
             output, added = mark(compute())
         if not passes.in_backward():  # The caller may recompute it too.
-            for all_so_far, new in zip(microbatch.added, added, strict=True):
-                all_so_far.extend(new)  # type: ignore[attr-defined]
+            microbatch.extend(added)
         return output
 
 

@@ -15,7 +15,6 @@ from megaloom.core.context_parallel import ContextParallel
 from megaloom.core.context_parallel.context import Mixing, Usual
 from megaloom.core.errors import UserError
 from megaloom.core.kernels.attention import Scoring
-from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.core.microbatch import Microbatch
 from megaloom.core.tensor_parallel import TensorParallel
 from megaloom.models.architecture import Architecture
@@ -46,8 +45,6 @@ class TokenBatch(Microbatch):
     score_bias: Tensor | None = None
     """Added to attention scores. It broadcasts to [sequences, this rank's heads, queries, keys]."""
     memory: Memory | None = None
-    cache: KVCache | None = None
-    """In generation, the tokens before these."""
     _dtype: torch.dtype
     recomputes_attention: bool
     # The rest is for the layer that is running.
@@ -60,12 +57,14 @@ class TokenBatch(Microbatch):
     def of(cls, microbatch: Microbatch, config: Architecture, stage: StagePlan, causal: bool = True) -> Self:
         """Losses added to the result reach `microbatch`."""
         tokens = tokens_of(microbatch.batch)
+        # A single new token can't be split, so in generation each context-parallel rank has whole sequences.
+        cp = stage.cp if microbatch.cache is None else ContextParallel(stage.state.alone)
         positions = batch_field(microbatch.batch, "position_ids")
         if positions is None:
-            positions = stage.cp.positions(tokens.shape[1], tokens.device)
+            positions = cp.positions(tokens.shape[1], tokens.device)
         positions = positions.reshape(-1, tokens.shape[1])
         # Padding comes last, where causal attention never looks.
-        starts = _document_starts(microbatch.batch, stage.cp)
+        starts = _document_starts(microbatch.batch, cp)
         hidden_keys = None if causal else _padding_bias(microbatch.batch, stage.dtype)
         if starts is not None and hidden_keys is not None:
             raise UserError(
@@ -75,7 +74,7 @@ class TokenBatch(Microbatch):
         return cls(
             **vars(microbatch),
             tp=stage.tp,
-            cp=stage.cp,
+            cp=cp,
             shape=(tokens.shape[0], tokens.shape[1]),
             positions=positions,
             document_starts=starts,
@@ -92,6 +91,7 @@ class TokenBatch(Microbatch):
         """A copy for one call of a block, to which nothing has been added."""
         own = self.blank().attending(attention, training)
         own.cp.mixing = Mixing()
+        own.ending = own.frozen = None  # Or a compiled block would depend on them.
         return own
 
     def attending(self, attention: AttentionConfig, training: bool, memory: Memory | None = None) -> Self:

@@ -82,8 +82,10 @@ class Transformer(Stage):
 
     def _add_losses(self, hidden: Tensor, microbatch: TokenBatch) -> None:
         normed = self.final_norm(hidden)
-        self.provider.loss(normed, self.head, microbatch)
-        for predicted in () if self.mtp is None else self.mtp.predictions(hidden, normed, microbatch):
+        (microbatch.ending or self.provider.loss)(normed, self.head, microbatch)
+        if self.mtp is None or (microbatch.ending and "mtp" not in microbatch.scales):
+            return
+        for predicted in self.mtp.predictions(hidden, normed, microbatch):
             self.head.add_cross_entropy(microbatch, "mtp", *predicted, self.provider.label_smoothing)
 
     def run_layers(self, hidden: Tensor, microbatch: TokenBatch) -> Tensor:

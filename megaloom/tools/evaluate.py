@@ -1,5 +1,6 @@
 """Loss and perplexity of saved weights, under any layout."""
 
+from dataclasses import replace
 from typing import Any
 
 from megaloom.core.checkpoint.foreign import is_megatron
@@ -9,8 +10,10 @@ from megaloom.core.paths import place_of
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.texts.source import is_text
 from megaloom.data.tokenizers.load import load_tokenizer
+from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.model import read_model_section
 from megaloom.training.config.schema import Config
+from megaloom.training.criterion import check_criterion, criterion_of
 from megaloom.training.datasets import open_datasets
 from megaloom.training.evaluation import evaluate
 from megaloom.training.job import joined
@@ -19,6 +22,8 @@ from megaloom.training.run.tokenizer import with_own_tokenizer
 from megaloom.training.run.usage import check_begin, prompt_prefix, usage_of
 from megaloom.training.saved_models import is_run, open_source
 from megaloom.training.step import Trainer
+from megaloom.training.two_models.frozen import FrozenModel
+from megaloom.training.two_models.source import FrozenSource
 
 
 def with_weights(config: Config, weights: str | None = None) -> Config:
@@ -43,8 +48,11 @@ def with_weights(config: Config, weights: str | None = None) -> Config:
     return config.updated(model=read_model_section({"init_from": weights, "config_from": None}, config.model))
 
 
-def evaluate_saved(config: Config, split: str = "valid") -> dict[str, Any]:
-    """The metrics of `model.init_from`. All ranks must call this. It writes nothing."""
+def evaluate_saved(config: Config, split: str = "valid", run: Config | None = None) -> dict[str, Any]:
+    """The metrics of `model.init_from`. All ranks must call this. It writes nothing.
+
+    `run` is the config before `with_weights`, whose own `init_from` may be the reference of its loss.
+    """
     with joined(config) as (config, state):
         saved = open_source(config.model)
         saved.check_fields(config.model.model_dump())
@@ -57,8 +65,18 @@ def evaluate_saved(config: Config, split: str = "valid") -> dict[str, Any]:
         trainer = Trainer(config, state, frozen=True)
         saved.load_into(trainer.model, trainer.optimizer, state, vocab_size=config.model.vocab_size)
         trainer.optimizer.await_parameters()
+        if (source := _frozen_source(config, run or config)) is not None:
+            trainer.frozen_model = FrozenModel(source, config, trainer.model, state)
         scope = {"weights": saved.loaded_from, "max_samples": config.train.eval_samples}
         return scope | evaluate(trainer, sources, split)
+
+
+def _frozen_source(config: Config, run: Config) -> FrozenSource | None:
+    check_criterion(run)
+    if (name := criterion_of(run).frozen_model()) is not None and name == run.model.init_from:
+        config = with_model_sizes(config.model_copy(update={"model": run.model}))
+    source = FrozenSource.of(config)
+    return source and replace(source, is_base=False)  # The weights at hand may not have begun from it.
 
 
 def _held_out_data(config: Config, split: str) -> dict[str, Any]:

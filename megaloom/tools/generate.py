@@ -2,65 +2,40 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from megaloom.core.device.hardware import current_gpu, default_device, has_bf16
 from megaloom.core.errors import UserError
-from megaloom.core.kernels.kv_cache import KVCache
-from megaloom.core.randomness import derive_seed
 from megaloom.data.chat.transcripts import ChatFormat
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.data.tokenizers.tokenizer import Tokenizer
-from megaloom.tools.predictor import Predictor
+from megaloom.tools.predictor import load_predictor
 from megaloom.training.config.checks import DTYPES
+from megaloom.training.inference.generation import as_they_come
+from megaloom.training.inference.passes import Passes
+from megaloom.training.inference.sampling import Sampling
 from megaloom.training.run.usage import end_tokens, prompt_prefix, usage_of
 from megaloom.training.saved_models import SavedModel
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int = 100
-    temperature: float = 0.0
-    """0 is greedy decoding, which always takes the likeliest token."""
-    top_p: float = 1.0
-    """Nucleus sampling: draw from the fewest tokens that together have this much probability."""
-    seed: int | None = None
-
-    def choose(self, logits: Tensor, generator: torch.Generator) -> int:
-        if not logits.isfinite().all():
-            raise UserError(
-                "The model's logits are not finite. Try --precision fp32, or an earlier checkpoint."
-            )
-        if self.temperature == 0:
-            return int(logits.argmax())
-        chances, tokens = ((logits - logits.max()) / self.temperature).softmax(0).sort(descending=True)
-        before = chances.cumsum(0) - chances
-        return int(tokens[torch.multinomial(chances * (before < self.top_p), 1, generator=generator)])
-
-
 def generate_tokens(
-    predictor: Predictor,
+    predictor: Passes,
     prompt: Sequence[int],
     sampling: Sampling,
     stop_at: Collection[int] = (),
     vocab_size: int | None = None,
 ) -> Iterator[int]:
     """The tokens after `prompt`, up to but without one of `stop_at`. Ids from `vocab_size` on never come."""
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if sampling.seed is None else derive_seed(sampling.seed))
-    tokens, cache = list(prompt), KVCache()
-    for _ in range(sampling.max_new_tokens):
-        if predictor.max_length is not None and len(tokens) > predictor.max_length:
-            print(f"\nStopped: the model has {predictor.max_length} positions.", end="", file=sys.stderr)
+    count = 0
+    for _, token in as_they_come(predictor, [[*prompt]], sampling, lambda *_: False, vocab_size=vocab_size):
+        if token in stop_at:
             return
-        tokens.append(sampling.choose(predictor.next_logits(tokens, cache)[:vocab_size], generator))
-        if tokens[-1] in stop_at:
-            return
-        yield tokens[-1]
+        count += 1
+        yield token
+    if count < sampling.max_new_tokens:
+        print(f"\nStopped: the model has {predictor.max_length} positions.", end="", file=sys.stderr)
 
 
 def generate(
@@ -97,7 +72,7 @@ def generate(
     place = _choose_device(device)
     if precision == "auto":
         precision = "bf16" if place.type == "cuda" and has_bf16(place) else "fp32"
-    predictor = Predictor(saved, place, DTYPES[precision])
+    predictor = load_predictor(saved, place, DTYPES[precision])
     if not predictor.uses_cache:
         name = type(saved.provider).__name__
         print(f"note: {name} can't run a token at a time, so each takes a whole pass.", file=sys.stderr)

@@ -98,7 +98,13 @@ def _trial(config: Config, provider: TransformersProvider, state: ParallelState)
     plain = TransformersProvider(**own | {"balance_loss_weight": 0.0, "label_smoothing": 0.0})
     size, layers = min(config.train.micro_batch, 2), [len(each) for each in stage_layers(config)]
     batches = {"micro_batch_size": size, "global_batch_size": size * state.dp.size * 2 * state.pp.size}
-    numbers = {"precision": "fp32", "fp8_scaling": "tensor", "kernels": "torch", "compile": False}
+    numbers: dict[str, object] = {
+        "precision": "fp32",
+        "fp8_scaling": "tensor",
+        "kernels": "torch",
+        "compile": False,
+    }
+    numbers |= {"preference": None, "distill": None}
     # Copied and not validated anew, since keys that go with the real precision or length would be refused.
     return config.model_copy(
         update={

@@ -1,14 +1,15 @@
 """How other code follows a run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import MappingProxyType
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from megaloom.core.errors import UserError
 from megaloom.training.config.schema import Config
-from megaloom.training.step import Trainer
+from megaloom.training.inference.live import LiveModel
 
 Row = dict[str, float]
 
@@ -23,9 +24,9 @@ class Run:
         world_size: int,
         stages: Mapping[int, nn.Module],
         step: int,
-        _trainer: Trainer | None = None,
+        _model: LiveModel | None = None,
     ) -> None:
-        self._config, self._rank, self._world_size, self._trainer = config, rank, world_size, _trainer
+        self._config, self._rank, self._world_size, self._model = config, rank, world_size, _model
         self._stages, self._step, self._logs_step = MappingProxyType(stages), step, False
 
     @property
@@ -63,6 +64,33 @@ class Run:
                 f"Step {self._step} needs its row, so run.logs_step can't be turned off. Set it with |=."
             )
         self._logs_step = bool(wanted)
+
+    def log_probs(self, tokens: Any) -> Tensor:
+        """Each next token's log-probability, [sequences, length - 1]. Call it on every rank, with the same tokens.
+
+        The sequences of a list may differ in length. Past the end of each there are zeros.
+        """
+        assert self._model is not None
+        return self._model.log_probs(tokens)
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int = 100,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_at: Collection[int] | None = None,
+        batch_size: int = 16,
+    ) -> list[Any]:
+        """What follows each prompt: a text for a text, and ids for ids. Call it on every rank, with the same prompts.
+
+        An answer ends with a token of `stop_at`, by default the model's end tokens. Ids include it, and texts don't.
+        """
+        assert self._model is not None
+        sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+        return self._model.generate(prompts, sampling, stop_at, batch_size, self.step)
 
     def announce(self, text: str) -> None:
         """Print a line once, however many ranks call this."""

@@ -12,7 +12,7 @@ from megaloom.training.step import Trainer
 
 def evaluate(trainer: Trainer, sources: Mapping[str, Any], split: str) -> dict[str, float]:
     """Metrics over all `sources` together and, if there are several, for each. All ranks must call this."""
-    train, dp, weights = trainer.config.train, trainer.state.dp, trainer.provider.loss_weights()
+    train, dp, weights = trainer.config.train, trainer.state.dp, trainer.criterion.loss_weights()
     metrics: dict[str, float] = {}
     all_sums: Any = Counter()
     all_counts: Any = Counter()

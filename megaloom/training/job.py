@@ -18,12 +18,15 @@ from megaloom.core.kernels.recurrence_libraries import Kind, use_installed
 from megaloom.core.state import ParallelState
 from megaloom.data.text_encoding import printable
 from megaloom.models.auto.provider import TransformersProvider
+from megaloom.models.layer_config import LayerConfig
 from megaloom.training import launch
 from megaloom.training.agreement import check_agreement
-from megaloom.training.config.checks import DTYPES, check_run, with_device_choices, with_model_sizes
+from megaloom.training.config.checks import DTYPES, with_device_choices, with_model_sizes
 from megaloom.training.config.schema import Config, keep_hub_commits
 from megaloom.training.console import warn
 from megaloom.training.footprint.micro_batch import with_micro_batch_size
+from megaloom.training.job_checks import check_job
+from megaloom.training.two_models.source import FrozenSource, blaming
 
 
 @contextmanager
@@ -34,7 +37,7 @@ def joined(config: Config) -> Iterator[tuple[Config, ParallelState]]:
         keep_hub_commits(dict(config))
         with about_to_join():
             config = with_model_sizes(config)
-        check_run(config, launch.world_size())
+            frozen = check_job(config, launch.world_size())
         has_side_work = parallel.data_parallel == "zero3" or parallel.overlap_ep or config.optimizer.offload
         if parallel.tp * parallel.cp > 1 and not has_side_work and parallel.schedule != "dualpipe_v":
             # A GPU then starts kernels in their order, so a collective gets ahead of the GEMM beside it.
@@ -50,11 +53,14 @@ def joined(config: Config) -> Iterator[tuple[Config, ParallelState]]:
         state = parallel.initialize()
         try:
             config = with_device_choices(config, device)
-            _choose_flash_attention(config, state)
-            _choose_recurrent_kernels(config, state)
+            layers = [*config.model.layer_configs, *(frozen.config.model.layer_configs if frozen else ())]
+            _choose_flash_attention(config, layers, state)
+            _choose_recurrent_kernels(config, layers, state)
             config = _with_micro_batch(config, state)
             if isinstance(config.model, TransformersProvider):
                 _try_shrunken_copy(config, state)
+            if frozen and frozen.saved.name != config.model.init_from:
+                _try_frozen_copy(config, frozen, state)
             yield config, state
         except BaseException:
             # Other ranks may be inside a collective, and tearing a group down would then hang or fail them.
@@ -75,10 +81,16 @@ def _try_shrunken_copy(config: Config, state: ParallelState) -> None:
         )
 
 
-def _choose_flash_attention(config: Config, state: ParallelState) -> None:
+def _try_frozen_copy(config: Config, frozen: FrozenSource, state: ParallelState) -> None:
+    if isinstance(frozen.config.model, TransformersProvider):
+        with blaming(config):
+            check_agreement(frozen.config, state)
+
+
+def _choose_flash_attention(config: Config, every: list[LayerConfig], state: ParallelState) -> None:
     if state.device.type != "cuda" or is_stand_in(state.device) or not settings.current().newest_flash:
         return
-    layers = [layer.attention for layer in config.model.layer_configs if layer.attends]
+    layers = [layer.attention for layer in every if layer.attends]
     if config.train.deterministic or any(layer.dropout for layer in layers):
         return
     sizes = (layer.head_size for layer in layers)
@@ -86,8 +98,8 @@ def _choose_flash_attention(config: Config, state: ParallelState) -> None:
         warn(why_not)
 
 
-def _choose_recurrent_kernels(config: Config, state: ParallelState) -> None:
-    layers = [layer.recurrence for layer in config.model.layer_configs if layer.recurrence]
+def _choose_recurrent_kernels(config: Config, every: list[LayerConfig], state: ParallelState) -> None:
+    layers = [layer.recurrence for layer in every if layer.recurrence]
     is_allowed = settings.current().recurrent_kernels and not config.train.deterministic
     if state.device.type != "cuda" or is_stand_in(state.device) or not is_allowed:
         layers = []

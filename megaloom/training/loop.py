@@ -18,6 +18,7 @@ from megaloom.training.config.lengths import step_ranges
 from megaloom.training.config.schema import Config, with_provider
 from megaloom.training.datasets import open_datasets
 from megaloom.training.evaluation import evaluate
+from megaloom.training.inference.live import LiveModel
 from megaloom.training.job import joined
 from megaloom.training.monitor.drift import DriftCheck
 from megaloom.training.monitor.garbage import GarbageCollection
@@ -114,8 +115,11 @@ class _Loop:
         self._checkpointing = Checkpointing(trainer, self._loader, folder, self.stop, inputs)
         stack.enter_context(closing(self._checkpointing)).begin(start)
 
-        place = state.world.rank, state.world.size
-        run = self._run = Run(config, *place, trainer.model.stages, start.step, trainer)
+        place, live = (
+            (state.world.rank, state.world.size),
+            LiveModel(trainer, inputs.config.data, inputs.usage),
+        )
+        run = self._run = Run(config, *place, trainer.model.stages, start.step, live)
         run.announce(_heading(trainer))
         self._callbacks = [*_upkeep(trainer), *callbacks, *open_loggers(run, loggers)]
         for callback in self._callbacks:

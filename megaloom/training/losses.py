@@ -11,15 +11,15 @@ from megaloom.core import comm
 from megaloom.core.errors import UserError
 from megaloom.core.microbatch import Microbatch
 from megaloom.core.state import ParallelState
-from megaloom.models.provider import ModelProvider
+from megaloom.training.criterion import Criterion, Weights
 
 
 class Losses:
     """The sums and counts of a step or an evaluation. They stay on the device until `means` is called."""
 
-    def __init__(self, provider: ModelProvider, state: ParallelState) -> None:
-        self.weights = provider.loss_weights()
-        self._provider, self._state = provider, state
+    def __init__(self, criterion: Criterion, state: ParallelState) -> None:
+        self.weights = criterion.loss_weights()
+        self._criterion, self._state = criterion, state
         self._rows = {name: row for row, name in enumerate(self.weights)}
         self._counts = torch.zeros(len(self.weights), dtype=torch.float64, device=state.device)
         self._sums = torch.zeros_like(self._counts)
@@ -28,7 +28,7 @@ class Losses:
         """Count the terms in these microbatches and in those of the other data-parallel ranks."""
         self._by_batch = self._counts.new_zeros(len(batches) if apart else 1, len(self._counts))
         for index, batch in enumerate(batches):
-            found = self._provider.loss_counts(batch)
+            found = self._criterion.loss_counts(batch)
             if found.keys() != self.weights.keys():
                 raise UserError(
                     f"The provider's loss_counts() names {sorted(found)} but its loss_weights() names "
@@ -52,7 +52,9 @@ class Losses:
 
     def _scales(self, counts: Tensor, loss_scale: Tensor | float, dtype: torch.dtype) -> dict[str, Tensor]:
         per_term = torch.where(counts > 0, loss_scale / counts, 0)
-        return {name: (per_term[row] * self.weights[name]).to(dtype) for name, row in self._rows.items()}
+        return {
+            name: (per_term[row] * (self.weights[name] or 0)).to(dtype) for name, row in self._rows.items()
+        }
 
     def add(self, microbatches: Sequence[Microbatch]) -> None:
         for microbatch in microbatches:
@@ -87,7 +89,14 @@ def means_of(sums: dict[str, float], counts: dict[str, float]) -> dict[str, floa
     return {name: total / counts[name] if counts[name] else 0.0 for name, total in sums.items()}
 
 
-def loss_metrics(means: dict[str, float], weights: dict[str, float], key: str = "loss") -> dict[str, float]:
-    """The objective under `key` and, if there are several losses, each under `key/name`."""
-    metrics = {key: sum(weights[name] * mean for name, mean in means.items() if weights[name])}
-    return metrics | ({f"{key}/{name}": mean for name, mean in means.items()} if len(means) > 1 else {})
+def loss_metrics(means: dict[str, float], weights: Weights, key: str = "loss") -> dict[str, float]:
+    """The objective under `key` and, if there are several losses, each under `key/name`.
+
+    A metric's name takes the place of "loss" in the key.
+    """
+    losses = {name: mean for name, mean in means.items() if weights[name] is not None}
+    metrics = {key: sum(weight * mean for name, mean in means.items() if (weight := weights[name]))}
+    metrics |= {f"{key}/{name}": mean for name, mean in losses.items() if len(losses) > 1}
+    return metrics | {
+        key.replace("loss", name, 1): mean for name, mean in means.items() if name not in losses
+    }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from megaloom.core.device.tuning import keep_freed_memory
 from megaloom.core.kernels.fp8 import weights_cast_once
 from megaloom.core.kernels.numerics import wide
 from megaloom.core.microbatch import Microbatch
+from megaloom.core.pipeline.actions import Schedule
 from megaloom.core.pipeline.executor import Executor, Timed
 from megaloom.core.pipeline.schedules import build_schedule
 from megaloom.core.state import ParallelState
@@ -24,8 +25,12 @@ from megaloom.training import batch_checks
 from megaloom.training.build import build_model, build_optimizer
 from megaloom.training.config.checks import DTYPES, keeps_fp8_weights
 from megaloom.training.config.schema import Config
+from megaloom.training.criterion import criterion_of
+from megaloom.training.inference.passes import Passes, check_decoder, evaluating
 from megaloom.training.losses import Losses
 from megaloom.training.tallies import sum_tallies
+from megaloom.training.two_models.frozen import FrozenModel
+from megaloom.training.two_models.source import FrozenSource
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,17 @@ class Trainer:
     """Takes a resolved config: see `checks`."""
 
     def __init__(self, config: Config, state: ParallelState, frozen: bool = False) -> None:
-        """A `frozen` one only evaluates, and holds no gradients or master weights."""
+        """A `frozen` one only evaluates, and holds no gradients or master weights. It is given its `frozen_model`."""
         self.config, self.state, self.provider = config, state, config.model
         self.model = build_model(config, state, defer=config.parallel.data_parallel == "zero3")
         for parameter in self.model.parameters.values() if frozen else ():
             parameter.requires_grad_(False)
         self.optimizer = build_optimizer(config, self.model, state)
+        self.criterion = criterion_of(config)
+        if self.criterion is not self.provider:
+            check_decoder(self.provider, self.model.stages.values(), "take a built-in loss")
+        source = None if frozen else FrozenSource.of(config)
+        self.frozen_model = None if source is None else FrozenModel(source, config, self.model, state)
         self._round_size = config.train.micro_batch * state.dp.size
         self.microbatches = config.train.global_batch_size // self._round_size
         modules = (module for stage in self.model.stages.values() for module in stage.modules())
@@ -82,7 +92,7 @@ class Trainer:
         with timed("data"):
             batches = [self._fetch(data) for _ in range(count)]
         self.tokens_seen += sum(map(self._tokens_in, batches))
-        losses = Losses(self.provider, self.state)
+        losses = Losses(self.criterion, self.state)
         losses.count(batches, apart=self.config.train.loss_mean == "microbatches")
         executor = self._executor(step, batches, losses, timed)
         with weights_cast_once(self.model.parameters.values() if keeps_fp8_weights(self.config) else ()):
@@ -90,26 +100,28 @@ class Trainer:
         losses.add(microbatches)
         return losses, sum_tallies(self.provider.tally_sizes(), microbatches, self.state)
 
-    @torch.no_grad()
     def evaluate(self, batches: Iterator[tuple[Any, bool]]) -> Losses:
         """`batches` gives each microbatch and whether it counts, and equally many on every rank."""
-        losses = Losses(self.provider, self.state)
-        stages = self.model.stages.values()
-        # A provider may keep a part, such as a frozen one, in evaluation mode throughout.
-        modes = {module: module.training for stage in stages for module in stage.modules()}
-        for stage in stages:
-            stage.eval()
-        while group := list(islice(batches, self.microbatches)):
-            moved = [self._fetch(iter([batch])) for batch, _ in group]
-            counted = [index for index, (_, counts) in enumerate(group) if counts]
-            losses.count([moved[index] for index in counted])
-            microbatches = self._executor(0, moved, losses).run()
-            losses.add([microbatches[index] for index in counted])
-        for stage in stages:
-            stage.train()
-        for module, was_training in modes.items():
-            module.training = was_training
+        losses = Losses(self.criterion, self.state)
+        with evaluating(self.model.stages.values()):
+            while group := list(islice(batches, self.microbatches)):
+                moved = [self._fetch(iter([batch])) for batch, _ in group]
+                counted = [index for index, (_, counts) in enumerate(group) if counts]
+                losses.count([moved[index] for index in counted])
+                microbatches = self._executor(0, moved, losses).run()
+                losses.add([microbatches[index] for index in counted])
         return losses
+
+    @cached_property
+    def passes(self) -> Passes:
+        """For scoring and generation."""
+        stages, buckets = self.model.stages, self.optimizer.buckets
+        check_decoder(self.provider, stages.values(), "score or continue a text")
+
+        def execute(microbatches: Sequence[Microbatch]) -> None:
+            Executor(self._schedule(len(microbatches)), stages, microbatches, self.state, buckets).run()
+
+        return Passes(self.provider, stages, self.state, execute)
 
     def _fetch(self, data: Iterator[Any]) -> Any:
         batch = self.provider.data_step(data, self.state.device)
@@ -130,15 +142,22 @@ class Trainer:
             scales = [losses.scales(loss_scale, dtype)] * len(batches)
         else:
             scales = losses.scales_by_microbatch(loss_scale, dtype)
-        dp, parallel = self.state.dp, self.config.parallel
+        dp, cp, schedule = self.state.dp, self.state.cp, self._schedule(len(batches))
+        ending = None if self.criterion is self.provider else self.criterion.loss
         microbatches = [
             Microbatch(
-                batch, (self.config.seed, step, index * dp.size + dp.rank, self.state.cp.rank), scales[index]
+                batch, (self.config.seed, step, n * dp.size + dp.rank, cp.rank), scales[n], ending=ending
             )
-            for index, batch in enumerate(batches)
+            for n, batch in enumerate(batches)
         ]
-        schedule = build_schedule(parallel.pass_order, parallel.pp, parallel.vpp, len(batches), forward_only)
-        return Executor(schedule, self.model.stages, microbatches, self.state, self.optimizer.buckets, timed)
+        stages = (
+            self.model.stages if self.frozen_model is None else self.frozen_model.beside_the_trained(schedule)
+        )
+        return Executor(schedule, stages, microbatches, self.state, self.optimizer.buckets, timed)
+
+    def _schedule(self, microbatches: int) -> Schedule:
+        parallel, forward_only = self.config.parallel, not torch.is_grad_enabled()
+        return build_schedule(parallel.pass_order, parallel.pp, parallel.vpp, microbatches, forward_only)
 
     def _tokens_in(self, batch: Any) -> int:
         tokens = batch_field(batch, "tokens")

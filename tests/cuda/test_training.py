@@ -7,7 +7,6 @@ from megaloom import Config, prepare_model, pretrain
 from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.models.families.registry import BUILT_IN
 from megaloom.tools.generate import Sampling, generate_tokens
-from megaloom.tools.predictor import Predictor
 from megaloom.training.saved_models import open_saved_model
 from tests.cuda.steps import (
     FAMILIES,
@@ -23,6 +22,7 @@ from tests.cuda.steps import (
     train_each,
 )
 from tests.support.commands import write_config
+from tests.support.predictor import Predictor
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_steps, assert_same_tensors, train
 
@@ -164,8 +164,8 @@ def test_generation(family, tmp_path):
         Predictor(saved, torch.device(device), dtype)
         for device, dtype in [("cpu", torch.float64), ("cuda", torch.float32), ("cuda", torch.bfloat16)]
     )
-    tokens = list(generate_tokens(exact, prompt, Sampling(8)))
-    assert list(generate_tokens(wide, prompt, Sampling(8))) == tokens
+    tokens = list(generate_tokens(exact.passes, prompt, Sampling(8)))
+    assert list(generate_tokens(wide.passes, prompt, Sampling(8))) == tokens
     cache = KVCache()
     for count in range(8):
         expected = exact.next_logits(prompt + tokens[:count], KVCache())

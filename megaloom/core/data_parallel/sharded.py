@@ -44,6 +44,11 @@ def unit_scope(module: nn.Module) -> AbstractContextManager[Callable[[T], T]]:
     return nullcontext(lambda outputs: outputs) if scope is None else scope()
 
 
+def share_unit(module: nn.Module, twin: nn.Module) -> None:
+    """Let a module with the same parameters gather them as `module` does."""
+    vars(twin).update({name: vars(module).get(name) for name in ("_run_as_unit", "_unit_scope")})
+
+
 class _UnitRunner(functools.partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a module has parameters of its own, and is no unit."""

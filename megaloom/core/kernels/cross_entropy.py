@@ -11,7 +11,7 @@ from megaloom.core.kernels.numerics import wide
 # Eager code makes wide temporaries, so it takes a few rows at a time: on a CPU, what fits the cache.
 _EAGER_ON_CPU, _EAGER_ON_GPU = 2**17, 2**25
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**24, 2**28
-_fused = cache(partial(torch.compile, fullgraph=True))
+fused = cache(partial(torch.compile, fullgraph=True))
 
 
 def rows_per_chunk(tokens: int, width: int, like: Tensor) -> int:
@@ -34,8 +34,8 @@ def softmax_statistics(
         nothing = logits.new_zeros(len(logits), dtype=wide(logits.dtype))
         return torch.stack([nothing - torch.inf, nothing, nothing])
     if fuse:
-        return _fused(_statistics)(logits, labels, smoothing > 0, cap)
-    by_block = [_statistics(logits[rows], labels[rows], smoothing > 0, cap) for rows in _blocks(logits)]
+        return fused(_statistics)(logits, labels, smoothing > 0, cap)
+    by_block = [_statistics(logits[rows], labels[rows], smoothing > 0, cap) for rows in blocks(logits)]
     return torch.cat(by_block, dim=1)
 
 
@@ -51,9 +51,9 @@ def to_gradient_(
 ) -> None:
     """Overwrite `logits` with the gradient of the losses, each row's times its weight."""
     if fuse and logits.numel():
-        _fused(_to_gradient_)(logits, labels, log_total, weights, smoothing, vocab, cap)
+        fused(_to_gradient_)(logits, labels, log_total, weights, smoothing, vocab, cap)
         return
-    for rows in _blocks(logits):
+    for rows in blocks(logits):
         _to_gradient_(logits[rows], labels[rows], log_total[rows], weights[rows], smoothing, vocab, cap)
 
 
@@ -97,6 +97,6 @@ def _locate(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return (columns == labels)[:, None], columns[:, None]
 
 
-def _blocks(logits: Tensor) -> list[slice]:
+def blocks(logits: Tensor) -> list[slice]:
     rows = max((_EAGER_ON_CPU if tracing.on_cpu(logits) else _EAGER_ON_GPU) // max(logits.shape[1], 1), 1)
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]

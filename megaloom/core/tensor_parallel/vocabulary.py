@@ -1,20 +1,21 @@
 """The embedding and the output head, each split along the vocabulary."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megaloom.core import comm
 from megaloom.core.data_parallel import passes
 from megaloom.core.errors import UserError
 from megaloom.core.gradient_sink import find_sink, handle_of
 from megaloom.core.kernels import cross_entropy
-from megaloom.core.kernels.matmul import accumulate_weight_gradient, matmul
 from megaloom.core.kernels.numerics import check_indices, wide
-from megaloom.core.microbatch import Microbatch
+from megaloom.core.microbatch import Microbatch, Output
 from megaloom.core.sharding import Init, ShardSpec, Slice, spec_of
+from megaloom.core.tensor_parallel import chunked
 from megaloom.core.tensor_parallel.context import TensorParallel, declare
 from megaloom.core.tensor_parallel.linear import linear
 
@@ -62,15 +63,6 @@ class _Lookup(torch.autograd.Function):
             return grad.new_zeros(ctx.shape).index_add_(0, rows, grad), None, None
         find_sink(handle).add(lambda total: total.index_add_(0, rows, grad.to(total.dtype)))
         return None, None, None
-
-
-@dataclass(frozen=True)
-class _Targets:
-    labels: Tensor
-    """Counted from the start of this rank's slice of the vocabulary."""
-    weights: Tensor
-    smoothing: float
-    scale: Tensor
 
 
 class VocabParallelHead(_VocabParallel):
@@ -121,94 +113,85 @@ class VocabParallelHead(_VocabParallel):
         Gradients are computed here, a chunk of tokens at a time, so that logits need not be kept. That takes
         the loss's final scale, which is why no tensor comes back for the caller to scale again.
         """
-        if passes.in_backward():
-            raise UserError("add_cross_entropy can't be recomputed. Call it from the provider's loss().")
         if name == "lm" and self.asks_smoothing and not smoothing:
             raise UserError(
                 "model.label_smoothing has no effect, since the provider's loss() doesn't pass it on. Call "
                 "add_cross_entropy(..., smoothing=self.label_smoothing)."
             )
-        weights = token_weights(labels, mask).flatten().to(wide(residual.dtype))
+        weights = token_weights(labels, mask).flatten()
+        term = self._cross_entropy(labels, weights, smoothing)
+        self._add(microbatch, name, self._entered(residual, weights), term, weights)
+
+    def add_divergence(
+        self,
+        microbatch: Microbatch,
+        name: str,
+        residual: Tensor,
+        teacher: Output,
+        mask: Tensor,
+        temperature: float = 1.0,
+    ) -> None:
+        """Like `add_cross_entropy`, for KL(teacher ‖ this model) once both logits are divided by `temperature`."""
+        weights = mask.flatten()
+        logits, cap = teacher.head._logits_beside(self, teacher.hidden)
+        term = chunked.Divergence(logits, cap, temperature)
+        self._add(microbatch, name, self._entered(residual, weights), term, weights)
+
+    def log_probs(self, residual: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Each label's log-probability times its `mask`, in at least fp32, and 0 for a label of -100.
+
+        It has the labels' shape and a gradient, and is the same on all tensor-parallel ranks. No logits are kept.
+        """
+        weights = token_weights(labels, mask).flatten()
+        term = self._cross_entropy(labels, weights)
+        losses = chunked.each_token(self._projection, self._entered(residual, weights), term)
+        return torch.where(weights != 0, -losses * weights, 0).view(labels.shape)
+
+    def _scores(self, residual: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Without a gradient: `log_probs`, and the likeliest tokens."""
+        weights = token_weights(labels, None).flatten()
+        term = self._cross_entropy(labels, weights)
+        losses, likeliest = chunked.with_likeliest(self._projection, self._entered(residual, weights), term)
+        return (-losses * weights).view(labels.shape), likeliest.view(labels.shape)
+
+    def _logits_beside(
+        self, student: Any, residual: Tensor
+    ) -> tuple[Callable[[slice], Tensor], float | None]:
+        """As a teacher: how to get some rows' logits in the student's slice of the vocabulary, and their cap."""
+        head, hidden = self._projection, self.tp.enter(residual.detach().reshape(-1, residual.shape[-1]))
+        return lambda rows: head.padded_logits(hidden[rows])[:, : head.length], self._soft_cap
+
+    @property
+    def _projection(self) -> chunked.Projection:
+        share = self.start, self.length, self.vocab_size, self.tp.group
+        return chunked.Projection(self.weight, self.bias, *share, self._soft_cap, self.fuse)
+
+    def _cross_entropy(self, labels: Tensor, weights: Tensor, smoothing: float = 0.0) -> chunked.CrossEntropy:
         labels = labels.flatten().long().masked_fill(weights == 0, 0)
         check_indices(labels, self.vocab_size, "label", "model.vocab_size")
+        return chunked.CrossEntropy(labels - self.start, smoothing)
+
+    def _entered(self, residual: Tensor, weights: Tensor) -> Tensor:
         hidden = self.tp.enter(residual.reshape(-1, residual.shape[-1]))
-        if len(hidden) != len(labels):
-            raise UserError(f"The head got {len(hidden)} tokens but {len(labels)} labels.")
+        if len(hidden) != len(weights):
+            raise UserError(f"The head got {len(hidden)} tokens but {len(weights)} labels.")
+        return hidden
 
-        targets = _Targets(labels - self.start, weights, smoothing, microbatch.scale(name))
-        inputs = (hidden, self.weight, self.bias)
-        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
-            root, total = _FusedLoss.apply(*inputs, self, targets)
+    def _add(
+        self, microbatch: Microbatch, name: str, hidden: Tensor, term: chunked.Term, weights: Tensor
+    ) -> None:
+        if passes.in_backward():
+            raise UserError(
+                "add_cross_entropy can't be recomputed, nor can add_divergence. Call it from the provider's loss()."
+            )
+        weights, scale = weights.to(wide(hidden.dtype)), microbatch.scale(name)
+        root, total = chunked.weighted_sum(self._projection, hidden, term, weights, scale)
+        if root is not None:
             microbatch.scaled.append(root)
-        else:
-            total = self._loss(hidden, targets)
         microbatch.add_loss(name, total)
-
-    def _loss(
-        self,
-        hidden: Tensor,
-        targets: _Targets,
-        grad_hidden: Tensor | None = None,
-        grad_weight: Tensor | None = None,
-        grad_bias: Tensor | None = None,
-    ) -> Tensor:
-        total = hidden.new_zeros((), dtype=torch.float64)
-        chunk = cross_entropy.rows_per_chunk(len(hidden), len(self.weight), hidden)
-        for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
-            labels, weights, smoothing = targets.labels[rows], targets.weights[rows], targets.smoothing
-            padded = matmul(hidden[rows], self.weight.T)
-            logits = (padded if self.bias is None else padded.add_(self.bias))[:, : self.length]
-
-            local = cross_entropy.softmax_statistics(logits, labels, smoothing, self.fuse, self._soft_cap)
-            by_rank = local.new_empty(self.tp.size, *local.shape)
-            comm.all_gather(by_rank, local, self.tp.group).wait()
-            log_total, (picked, summed) = by_rank[:, 0].logsumexp(0), by_rank[:, 1:].sum(0)
-            losses = log_total - (1 - smoothing) * picked - smoothing / self.vocab_size * summed
-            total += torch.where(weights != 0, losses * weights, 0).sum(dtype=torch.float64)
-
-            if grad_hidden is not None:
-                how = (smoothing, self.vocab_size, self.fuse, self._soft_cap)
-                cross_entropy.to_gradient_(logits, labels, log_total, weights * targets.scale, *how)
-                padded[:, self.length :] = 0
-                grad_hidden[rows] = matmul(padded, self.weight)
-            if grad_weight is not None:
-                accumulate_weight_gradient(grad_weight, padded, hidden[rows])
-            if grad_bias is not None:
-                grad_bias += padded.sum(0, dtype=grad_bias.dtype)
-            del padded, logits  # Or two chunks would be alive during the next multiply.
-        return total
 
 
 def token_weights(labels: Tensor, mask: Tensor | None) -> Tensor:
     """How much each token counts in a loss."""
     counted = labels != IGNORED_LABEL
     return counted if mask is None else mask.reshape(labels.shape) * counted
-
-
-class _FusedLoss(torch.autograd.Function):
-    """Computes gradients in the forward pass and hands them over in the backward pass."""
-
-    @staticmethod
-    def forward(  # type: ignore[no-untyped-def]
-        ctx, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: VocabParallelHead, targets: _Targets
-    ) -> tuple[Tensor, Tensor]:
-        grad_hidden = torch.empty_like(hidden)
-        (for_weight, grad_weight), (for_bias, grad_bias) = _accumulator(weight), _accumulator(bias)
-        total = head._loss(hidden, targets, grad_hidden, for_weight, for_bias)
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
-        ctx.mark_non_differentiable(total)
-        return total * targets.scale, total
-
-    @staticmethod
-    def backward(ctx, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[no-untyped-def]
-        return *ctx.saved_tensors, None, None
-
-
-def _accumulator(parameter: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """Where to add a parameter's gradient and, unless that is its bucket, the same again for autograd."""
-    if parameter is None or not parameter.requires_grad:
-        return None, None
-    if (handle := handle_of(parameter)) is not None:
-        return find_sink(handle).open_in_forward(), None
-    gradient = torch.zeros_like(parameter, dtype=wide(parameter.dtype))
-    return gradient, gradient

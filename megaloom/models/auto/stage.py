@@ -5,18 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megaloom.core.batch import batch_field
 from megaloom.core.errors import UserError
-from megaloom.core.kernels.numerics import wide
 from megaloom.core.microbatch import Microbatch
 from megaloom.core.pipeline import Stage, TensorSpec
 from megaloom.core.tensor_parallel import VocabParallelHead
-from megaloom.core.tensor_parallel.vocabulary import token_weights
 from megaloom.models.auto.attention import Pattern
 from megaloom.models.auto.blueprint import library, set_attention
 from megaloom.models.auto.calls import argument_names, logits_of, split_stream, stream_of, with_stream
@@ -26,6 +22,7 @@ from megaloom.models.auto.outline import outline_of
 from megaloom.models.auto.skeleton import skeleton_of
 from megaloom.models.auto.splitting import Splitting, split_embedding
 from megaloom.models.auto.survey import survey_of
+from megaloom.models.auto.whole_logits import WholeLogits
 from megaloom.models.runner import attach, random_scope
 from megaloom.models.stage_plan import Layer, StagePlan
 from megaloom.models.token_batch import TokenBatch, tokens_of
@@ -86,7 +83,7 @@ class TransformersStage(Stage):
         output = self.run(inputs, batch)
         if not self.stage.is_last:
             return (output,)
-        self.provider.loss(output, self.head, batch)
+        (batch.ending or self.provider.loss)(output, self.head, batch)
         return ()
 
     def run(self, inputs: tuple[Tensor, ...], microbatch: TokenBatch) -> Tensor:
@@ -95,9 +92,8 @@ class TransformersStage(Stage):
         if not (stage.layers or stage.is_first or stage.is_last):
             return inputs[0]
         stream = tp.rank if tp.size > 1 else None
-        pattern = Pattern(
-            microbatch.document_starts, stage.cp, stream, microbatch.recomputes_attention, microbatch.cache
-        )
+        starts, recomputes = microbatch.document_starts, microbatch.recomputes_attention
+        pattern = Pattern(starts, microbatch.cp, stream, recomputes, microbatch.cache)
         # A copy, since a model may write to its residual stream.
         token = _pass.set(_Pass(microbatch, inputs[0].clone() if inputs else None))
         try:
@@ -117,7 +113,7 @@ class TransformersStage(Stage):
     @property
     def head(self) -> Any:
         head = self._root.get_output_embeddings()
-        return head if isinstance(head, _FusedHead) else _Logits()
+        return head if isinstance(head, _FusedHead) else WholeLogits()
 
     def units(self) -> list[nn.Module]:
         return [self._layers[index] for index in self.stage.layers]
@@ -270,24 +266,3 @@ class _FusedHead(VocabParallelHead):
         if _pass.get(None) is not None:
             raise _Reached(residual, self.scale)
         return super().forward(residual)
-
-
-class _Logits:
-    """In the place of the head, for a model whose logits take more than a linear layer."""
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        return logits
-
-    def add_cross_entropy(
-        self,
-        microbatch: Microbatch,
-        name: str,
-        logits: Tensor,
-        labels: Tensor,
-        mask: Tensor | None = None,
-        smoothing: float = 0.0,
-    ) -> None:
-        weights, logits = token_weights(labels, mask).flatten(), logits.to(wide(logits.dtype))
-        labels = labels.flatten().long().masked_fill(weights == 0, 0)
-        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-        microbatch.add_loss(name, torch.where(weights != 0, losses * weights, 0).sum())

@@ -23,10 +23,11 @@ from megaloom.core.torch_private import FakeStore, create_fake_pg
 from megaloom.tools.dry_run.sampling import RankReport, extrapolated, sampled_counts
 from megaloom.tools.dry_run.traffic import Traffic, TrafficObserver
 from megaloom.training.build import stage_layers
-from megaloom.training.config.checks import check_run, with_model_sizes
+from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.schema import Config
 from megaloom.training.footprint.batches import sample_microbatch
 from megaloom.training.footprint.kinds import Footprint
+from megaloom.training.job_checks import check_job
 from megaloom.training.step import Trainer
 
 
@@ -44,7 +45,7 @@ def dry_run(config: Config, world_size: int, progress: Callable[[str], object] =
     if dist.is_initialized():
         raise UserError("A dry run needs torch.distributed to itself. Run it in a process of its own.")
     config = _as_on_a_gpu(with_model_sizes(config))
-    check_run(config, world_size)
+    check_job(config, world_size)
     if config.train.micro_batch_size == "auto":
         raise UserError(
             "A dry run knows no GPU's memory to resolve train.micro_batch_size=auto. Give a number."

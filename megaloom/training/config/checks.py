@@ -1,6 +1,7 @@
 """Fills in what a config leaves to be derived, and refuses a run that can't work, before any rank starts."""
 
 import shutil
+from collections.abc import Sequence
 
 import torch
 
@@ -12,6 +13,7 @@ from megaloom.core.kernels import backend
 from megaloom.core.urls import Unreachable
 from megaloom.data.tokenizers import sentencepiece_files
 from megaloom.data.tokenizers.load import load_tokenizer
+from megaloom.models.provider import ModelProvider
 from megaloom.training.config.schema import Config, with_provider
 from megaloom.training.run.tokenizer import or_with_own_tokenizer, with_own_tokenizer
 from megaloom.training.saved_models import open_source
@@ -87,12 +89,15 @@ def keeps_fp8_weights(config: Config) -> bool:
     return config.train.precision == "fp8" and (parallel.data_parallel != "zero3" or parallel.keep_gathered)
 
 
-def check_run(config: Config, world_size: int) -> None:
+def check_run(config: Config, world_size: int, others: Sequence[ModelProvider] = ()) -> None:
+    """The `others` run under the same layout, so its keys for experts may be meant for them."""
     settings.current()
     parallel, train, model = config.parallel, config.train, config.model
     model.check_tensor_parallel(parallel.tp)
-    model.check_run(parallel, config.data)
-    _check_experts(config)
+    is_for_others = not model.sparse_passes and any(other.sparse_passes for other in others)
+    model.check_run(parallel.model_copy(update={"ep": 1}) if is_for_others else parallel, config.data)
+    if not is_for_others:
+        _check_experts(config)
     _check_context(config)
     dp = parallel.layout(world_size).dp
 

@@ -24,7 +24,7 @@ class History:
 
     def __init__(self, trainer: Trainer, run: Run, saved: Row) -> None:
         """`saved` is the row from the checkpoint."""
-        self._run, self._world, self._weights = run, trainer.state.world, trainer.provider.loss_weights()
+        self._run, self._world, self._weights = run, trainer.state.world, trainer.criterion.loss_weights()
         self._waiting: list[tuple[int, Tensor, Tensor]] = []
         self._counts: Counter[str] = Counter()
         self._sums = dict.fromkeys(self._weights, 0.0)

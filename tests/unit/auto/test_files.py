@@ -16,9 +16,9 @@ from megaloom.models.auto.deferred import Deferred
 from megaloom.models.huggingface import stored
 from megaloom.testing import check_layout
 from megaloom.tools.export import export, export_adapter
-from megaloom.tools.predictor import Predictor
 from megaloom.training.saved_models import open_saved_model, open_source
 from tests.support.commands import in_turn, write_config, write_corpus
+from tests.support.predictor import Predictor
 from tests.support.ranks import on_ranks
 from tests.unit.auto.support import config_of, save
 

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from megaloom.core.checkpoint.boxes import whole
 from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.models.building import parameter_shapes
-from megaloom.tools.predictor import Predictor
 from megaloom.tools.verify.logical import owned_gradients
 from megaloom.training.job import joined
 from megaloom.training.run.initial_weights import load_initial_weights
 from megaloom.training.saved_models import open_saved_model
 from megaloom.training.step import Trainer
+from tests.support.predictor import Predictor
 from tests.support.ranks import on_ranks
 from tests.support.runs import assemble, assert_same_tensors
 from tests.unit.families.their_models import LENGTH, MODELS, TOKENS, their_model

@@ -5,8 +5,8 @@ import torch
 
 from megaloom.core.errors import UserError
 from megaloom.core.kernels.kv_cache import KVCache
-from megaloom.tools.predictor import Predictor
 from megaloom.training.saved_models import open_saved_model
+from tests.support.predictor import Predictor
 from tests.unit.huggingface.helpers import (
     VOCAB,
     _randomized,

@@ -8,8 +8,8 @@ from megaloom.data.text_encoding import printable
 from megaloom.models import Attention, LlamaProvider
 from megaloom.tools import generate
 from megaloom.tools.generate import Sampling, generate_tokens
-from megaloom.tools.predictor import Predictor
 from megaloom.training.saved_models import open_saved_model
+from tests.support.predictor import Predictor
 from tests.unit.huggingface.helpers import (
     config_from,
     edit_json,
@@ -50,8 +50,8 @@ def test_a_tokenizer_that_begins_texts_with_a_token_does_so_for_the_prompt(model
 
 def test_each_new_token_is_one_row_through_the_layers(models):
     predictor, rows = Predictor(open_saved_model(str(models["llama"][1])), CPU, torch.float32), []
-    predictor._model.layers["0"].register_forward_hook(lambda _, __, hidden: rows.append(len(hidden)))
-    list(generate_tokens(predictor, [5, 6, 7], Sampling(4)))
+    predictor.model.layers["0"].register_forward_hook(lambda _, __, hidden: rows.append(len(hidden)))
+    list(generate_tokens(predictor.passes, [5, 6, 7], Sampling(4)))
     assert rows == [3, 1, 1, 1]
 
 
@@ -109,7 +109,8 @@ def test_a_users_attention_generates_what_it_computes_in_training(tmp_path, kind
 )
 def test_draws_follow_temperature_and_top_p(temperature, top_p, expected):
     logits, generator = torch.tensor([0.1, 0.6, 0.3]).log(), torch.Generator().manual_seed(0)
-    draws = [Sampling(temperature=temperature, top_p=top_p).choose(logits, generator) for _ in range(3000)]
+    uniform = torch.rand(3000, generator=generator)
+    draws = Sampling(temperature=temperature, top_p=top_p).choose(logits.expand(3000, 3), uniform).tolist()
     shares = [draws.count(token) / len(draws) for token in range(3)]
     assert shares == pytest.approx(expected, abs=0.03)
     assert [share == 0 for share in shares] == [share == 0 for share in expected]
@@ -135,7 +136,7 @@ def test_generation_stops_at_an_end_token_of_the_generation_config(models, copy_
 
 def test_generation_stops_where_learned_positions_end(models, capsys):
     predictor = Predictor(open_saved_model(str(models["gpt2"][1])), CPU, torch.float32)
-    assert len(list(generate_tokens(predictor, [1] * 38, Sampling(100)))) == 3
+    assert len(list(generate_tokens(predictor.passes, [1] * 38, Sampling(100)))) == 3
     assert "40 positions" in capsys.readouterr().err
 
 

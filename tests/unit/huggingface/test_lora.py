@@ -8,9 +8,9 @@ import torch
 from megaloom import pretrain
 from megaloom.core.errors import UserError
 from megaloom.tools.evaluate import evaluate_saved, with_weights
-from megaloom.tools.predictor import Predictor
 from megaloom.training.saved_models import open_saved_model
 from tests.support.commands import read_metrics, write_corpus
+from tests.support.predictor import Predictor
 from tests.support.ranks import on_ranks
 from tests.unit.huggingface.helpers import (
     assert_same_bits,
@@ -51,7 +51,7 @@ def check_exports(run, base, folder, capsys):
     from peft import PeftModel
 
     ours = Predictor(open_saved_model(str(run)), torch.device("cpu"), torch.float32)
-    expected = ours._from_scratch(TOKENS[0].tolist())
+    expected = ours.next_logits(TOKENS[0].tolist())
     megaloom(capsys, "export", run, folder / "merged")
     megaloom(capsys, "export", run, folder / "adapter", "--adapter")
     assert relative_error(load_in_transformers(base)(TOKENS).logits[0, -1], expected) > 0.1

@@ -6,7 +6,7 @@ import torch
 from megaloom import Config, pretrain
 from megaloom.models import MLP, LlamaProvider
 from megaloom.tools.demo_sample import demo_sample
-from megaloom.tools.predictor import Predictor
+from megaloom.tools.predictor import load_predictor
 from megaloom.training.saved_models import open_saved_model
 from tests.support.commands import read_metrics, write_corpus
 from tests.support.ranks import on_ranks
@@ -56,7 +56,7 @@ class Counting(LlamaProvider):
 
 def test_a_runs_buffers_come_with_its_weights(tmp_path):
     saved = open_saved_model(str(trained_run(tmp_path, Counting())), Counting)
-    assert Predictor(saved, torch.device("cpu"), torch.float32)._model.layers["3"].mlp.calls == 4
+    assert load_predictor(saved, torch.device("cpu"), torch.float32).stages[0].layers["3"].mlp.calls == 4
 
 
 def test_an_encoder_ends_the_demo_with_no_sample(tmp_path):

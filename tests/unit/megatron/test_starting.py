@@ -12,9 +12,9 @@ from megaloom.core.checkpoint import Checkpoint, open_checkpoint
 from megaloom.core.checkpoint.foreign import TRACKER
 from megaloom.core.errors import UserError
 from megaloom.core.kernels.kv_cache import KVCache
-from megaloom.tools.predictor import Predictor
 from megaloom.training.saved_models import open_saved_model
 from tests.support.commands import in_turn, write_config
+from tests.support.predictor import Predictor
 from tests.support.ranks import on_ranks
 from tests.unit.megatron.unbroken import ENGINE, FLAT, LEGACY, PP, TP, contents, curve
 

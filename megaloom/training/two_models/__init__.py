@@ -1,0 +1,1 @@
+"""Losses that compare the model with a frozen one."""
