@@ -11,9 +11,10 @@ from megaloom.core.paths import local_path
 from megaloom.core.section import Count, Section
 from megaloom.core.urls import is_url, refuse_secrets
 
-_NOT_WITH_CONVERSATIONS = {
-    "paths": "a run reads either corpora or conversations",
-    "texts": "a run reads either documents or conversations",
+_SOURCES = ("paths", "texts", "conversations", "preferences")
+_NOT_WITH_CHATS = {
+    "paths": "a run reads either corpora or {}",
+    "texts": "a run reads either documents or {}",
     "order": "they are shuffled afresh for each epoch",
     "reset_position_ids": "each counts its positions from 0",
     "reset_attention_mask": "none may attend to another",
@@ -21,7 +22,7 @@ _NOT_WITH_CONVERSATIONS = {
 }
 
 NO_SOURCES: dict[str, Any] = {
-    **{key: [] for key in ("paths", "texts", "conversations", "valid_paths", "test_paths", "phases")},
+    **{key: [] for key in (*_SOURCES, "valid_paths", "test_paths", "phases")},
     **dict.fromkeys(("weights", "chat_template", "fit_to_template", "cache_dir", "text_key", "skip_bad")),
     "pack": True,
 }
@@ -56,6 +57,8 @@ class DataConfig(Section):
     """For raw text: leave out a bad record with a warning. By default it stops the run."""
     conversations: list[str] = Field(default=[])
     """For fine-tuning, in the place of paths: JSONL or Parquet files of conversations, or folders or globs of them."""
+    preferences: list[str] = Field(default=[])
+    """For train.preference: files of prompt, chosen and rejected. The keys for conversations hold for them too."""
     chat_template: str | None = None
     """For conversations: a Jinja file or text, or one of the tokenizer's templates by name. By default, its own."""
     fit_to_template: bool | None = None
@@ -63,9 +66,9 @@ class DataConfig(Section):
     cache_dir: str | None = None
     """For conversations: a folder that keeps their tokens for other ranks and later starts."""
     pack: bool = True
-    """For conversations: put several in a sample. Without it each has a sample to itself."""
+    """For conversations: put several in a sample. Without it each, or each pair, has a sample to itself."""
     weights: list[float] | None = None
-    """Each source's share of the samples: paths and then texts, or conversations. By default, by size."""
+    """Each source's share of the samples: paths and then texts, conversations or preferences. By default, by size."""
     phases: list[DataPhase] = Field(default=[])
     """Other weights for the run's first stretches, in order. After the last of them, data.weights holds."""
     workers: NonNegativeInt = 0
@@ -100,23 +103,23 @@ class DataConfig(Section):
             return fields
         if fields.get("valid_paths") or fields.get("test_paths"):
             fields = {"split": "100,0,0", **fields}
-        if fields.get("conversations"):
+        if fields.get("conversations") or fields.get("preferences"):
             fields = {"reset_position_ids": True, "reset_attention_mask": True, **fields}
         return fields
 
-    @field_validator("paths", "texts", "conversations", "valid_paths", "test_paths", "weights", mode="before")
+    @field_validator(*_SOURCES, "valid_paths", "test_paths", "weights", mode="before")
     @classmethod
     def _accept_a_lone_item(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | os.PathLike | int | float) else value
 
-    @field_validator("paths", "texts", "conversations", "valid_paths", "test_paths", mode="before")
+    @field_validator(*_SOURCES, "valid_paths", "test_paths", mode="before")
     @classmethod
     def _accept_path_objects(cls, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [_spelled_out(item) for item in value]
         return [] if value is None else _spelled_out(value)
 
-    @field_validator("paths", "texts", "conversations", "valid_paths", "test_paths")
+    @field_validator(*_SOURCES, "valid_paths", "test_paths")
     @classmethod
     def _check_urls(cls, entries: list[str], info: ValidationInfo) -> list[str]:
         return [refuse_secrets(entry, f"data.{info.field_name}") for entry in entries]
@@ -156,28 +159,32 @@ class DataConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_keys_of_conversations(self) -> Self:
-        if not self.conversations:
+    def _check_keys_of_chats(self) -> Self:
+        if self.conversations and self.preferences:
+            raise ValueError(
+                "A run reads either data.conversations or data.preferences. Leave one of them out."
+            )
+        if (key := chat_key(self)) is None:
             for name in ("chat_template", "fit_to_template", "cache_dir", "pack"):
                 if getattr(self, name) != type(self).model_fields[name].default:
-                    raise ValueError(f"data.{name} is only for data.conversations. Leave it out.")
+                    raise ValueError(
+                        f"data.{name} is only for data.conversations and data.preferences. Leave it out."
+                    )
             return self
-        for name, reason in _NOT_WITH_CONVERSATIONS.items():
+        for name, reason in _NOT_WITH_CHATS.items():
             default = name.startswith("reset_") or type(self).model_fields[name].default
             if (value := getattr(self, name)) != default:
                 shown = str(value).lower() if isinstance(value, bool) else value
                 raise ValueError(
-                    f"data.{name}={shown} does not go with data.conversations: {reason}. Leave it out."
+                    f"data.{name}={shown} does not go with data.{key}: {reason.format(key)}. Leave it out."
                 )
-        if url := next(filter(is_url, (*self.conversations, *self.valid_paths, *self.test_paths)), None):
-            raise ValueError(
-                f"{url} is a URL, and conversations are read from files only. Download it first."
-            )
+        if url := next(filter(is_url, (*getattr(self, key), *self.valid_paths, *self.test_paths)), None):
+            raise ValueError(f"{url} is a URL, and {key} are read from files only. Download it first.")
         return self
 
     @model_validator(mode="after")
     def _check_keys_of_texts(self) -> Self:
-        has_held_out_files = bool(self.valid_paths or self.test_paths) and not self.conversations
+        has_held_out_files = bool(self.valid_paths or self.test_paths) and not chat_key(self)
         for name in ("text_key", "skip_bad"):
             if getattr(self, name) is not None and not (self.texts or has_held_out_files):
                 raise ValueError(f"data.{name} is only for data.texts. Leave it out.")
@@ -206,7 +213,7 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
-        keys = [key for key in ("paths", "texts", "conversations") if getattr(self, key)] or ["paths"]
+        keys = [key for key in _SOURCES if getattr(self, key)] or ["paths"]
         count = sum(len(getattr(self, key)) for key in keys)
         of_phases = {f"data.phases[{i}].weights": phase.weights for i, phase in enumerate(self.phases)}
         for name, weights in ({"data.weights": self.weights} | of_phases).items():
@@ -232,6 +239,11 @@ class DataConfig(Section):
 
 def _spelled_out(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def chat_key(config: DataConfig) -> str | None:
+    """`conversations` or `preferences`, if the run reads one of them. Both are packed whole, and share their keys."""
+    return next((key for key in ("conversations", "preferences") if getattr(config, key)), None)
 
 
 def eod_options(config: DataConfig) -> list[str]:

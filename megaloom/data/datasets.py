@@ -8,7 +8,7 @@ from typing import Any
 from megaloom.core.errors import UserError
 from megaloom.data.chat.order import ShuffledConversations
 from megaloom.data.chat.sets import conversation_sets
-from megaloom.data.config import DataConfig, DataPhase
+from megaloom.data.config import DataConfig, DataPhase, chat_key
 from megaloom.data.objectives import check_objective, sample_format_for
 from megaloom.data.sampling.megatron_order import MegatronSamples, count_tokens
 from megaloom.data.sampling.order import OrderedSamples, Source
@@ -67,7 +67,7 @@ class DataRequest:
         """Open and check the sources. It communicates and writes nothing, so every rank calls it."""
         config = self.config
         check_objective(self.objective, config)
-        if config.conversations:
+        if chat_key(config):
             return self._conversations()
         if not config.paths and not config.texts:
             raise UserError(

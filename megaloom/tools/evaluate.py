@@ -66,7 +66,7 @@ def _held_out_data(config: Config, split: str) -> dict[str, Any]:
     # The data sets are opened together, and an evaluation needs no corpus for training.
     held_out = data.valid_paths or data.test_paths
     stand_ins = [MOCK] if any(map(is_text, held_out)) else held_out
-    paths = data.paths if data.texts or data.conversations else data.paths or stand_ins
+    paths = data.paths if data.texts or data.conversations or data.preferences else data.paths or stand_ins
     # Only data.order=megatron draws its samples by how often the run evaluates.
     interval = (train.eval_interval or train.steps) if data.order == "megatron" else None
     datasets = open_datasets(config.updated(data={"paths": paths}, train={"eval_interval": interval}))

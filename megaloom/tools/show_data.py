@@ -9,6 +9,7 @@ from typing import Any
 
 from megaloom.core.errors import UserError
 from megaloom.data.chat.order import ShuffledConversations
+from megaloom.data.config import chat_key
 from megaloom.data.reading import read_samples
 from megaloom.data.sampling.megatron_order import MegatronSamples
 from megaloom.data.sampling.order import OrderedSamples
@@ -30,7 +31,7 @@ def step_samples(config: Config, step: int) -> Iterator[dict[str, Any]]:
     packings = stretch.packings
     if isinstance(dataset, ShuffledConversations) and packings and not _were_read(dataset, packings):
         raise UserError(
-            f"data.conversations no longer gives the samples that step {step} read. Put the old files and "
+            f"data.{chat_key(config.data)} no longer gives the samples that step {step} read. Put the old files and "
             "template back to see them."
         )
     if step > config.train.steps and isinstance(dataset, MegatronSamples):
@@ -55,7 +56,7 @@ def show_step(config: Config, step: int, *, as_json: bool) -> Iterator[str]:
     config = _with_tokenizer(config)
     name = None if as_json else with_own_tokenizer(config).data.tokenizer
     tokenizer = None if name is None else load_tokenizer(name)
-    is_chat = bool(config.data.conversations)
+    is_chat = bool(chat_key(config.data))
     for record in step_samples(config, step):
         yield json.dumps(record) if as_json else printable(_readable(record, tokenizer, is_chat))
 
@@ -67,9 +68,7 @@ def _were_read(conversations: ShuffledConversations, packings: list[str]) -> boo
 def _with_tokenizer(config: Config) -> Config:
     """Conversations and raw text can't be read without one, and model.init_from may be what supplies it."""
     data = config.data
-    return (
-        with_model_sizes(config) if (data.conversations or data.texts) and data.tokenizer is None else config
-    )
+    return with_model_sizes(config) if (chat_key(data) or data.texts) and data.tokenizer is None else config
 
 
 def _readable(record: dict[str, Any], tokenizer: Tokenizer | None, is_chat: bool) -> str:
@@ -85,13 +84,14 @@ def _readable(record: dict[str, Any], tokenizer: Tokenizer | None, is_chat: bool
 
 
 def _conversations(ids: list[int], record: dict[str, Any], tokenizer: Tokenizer) -> str:
-    """A packed sample's conversations, with the text that is in the loss between ⟦ and ⟧."""
+    """A packed sample's conversations or pairs, with the text that is in the loss between ⟦ and ⟧."""
     is_trained = [0, *record["loss_mask"][:-1]]  # The mask is about the next token.
     places = zip(record["document_ids"], is_trained, ids, record["padding_mask"], strict=True)
     blocks = []
     for document, own in groupby((place for place in places if not place[3]), itemgetter(0)):
         text, tokens = "", []
-        blocks.append(f"- conversation {document} -\n")
+        of_pair = f"pair {document // 2}, {('chosen', 'rejected')[document % 2]}"
+        blocks.append(f"- {of_pair if 'answer_ids' in record else f'conversation {document}'} -\n")
         for trained, run in groupby(own, itemgetter(1)):
             # A token's text depends on what came before it.
             tokens += [place[2] for place in run]

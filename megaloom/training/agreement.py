@@ -76,6 +76,8 @@ def _suspects(config: Config) -> Iterator[str]:
     )
     if data.conversations:
         yield from ["data.pack=true"] * data.pack
+    elif data.preferences:
+        yield "data.preferences"
     else:
         yield from (
             f"data.{key}=true" for key in ("reset_attention_mask", "reset_position_ids") if getattr(data, key)

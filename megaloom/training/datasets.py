@@ -6,6 +6,7 @@ from megaloom.core.checkpoint import Checkpoint, store
 from megaloom.core.errors import UserError
 from megaloom.core.files import DamagedCheckpoint
 from megaloom.core.paths import place_of
+from megaloom.data.config import chat_key
 from megaloom.data.datasets import DataRequest, Datasets
 from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.schema import Config
@@ -20,7 +21,7 @@ def open_datasets(config: Config) -> Datasets:
 def _open(config: Config) -> Datasets:
     if config.model.vocab_size is None:
         config = with_model_sizes(config)
-    if config.data.conversations and config.data.fit_to_template is None and not _began_fitted(config):
+    if chat_key(config.data) and config.data.fit_to_template is None and not _began_fitted(config):
         config = config.updated(data={"fit_to_template": False})
     assert config.model.vocab_size is not None
     train = config.train
@@ -34,7 +35,7 @@ def _open(config: Config) -> Datasets:
         test_samples=per_evaluation,
         objective=config.model.objective(),
         special_tokens=config.model.special_tokens(),
-        processor=config.model._processor() if config.data.conversations else None,
+        processor=config.model._processor() if chat_key(config.data) else None,
         batch_size=train.global_batch_size,
         samples_after=train.batches.samples_after,
     )

@@ -12,6 +12,9 @@ from megaloom.data.sampling.order import permutation
 class PackedConversations(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     """The samples depend on nothing but the sequences and the length."""
 
+    group = 1
+    """This many sequences in a row always share a sample."""
+
     def __init__(
         self,
         ids: np.ndarray,
@@ -26,8 +29,9 @@ class PackedConversations(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self._ids, self._is_answer, self._bounds, self._length = ids, is_answer, bounds, seq_length
         self.fingerprint, self.tokens = fingerprint, len(ids)
         self._images, self.collate_fn = images, None if images is None else collate_with_images
-        lengths = np.diff(self._bounds)
+        lengths = np.diff(self._bounds[:: self.group])
         homes = pack(lengths, seq_length) if together else permutation(len(lengths), "samples")
+        homes = homes.repeat(self.group)
         self._members = np.argsort(homes, kind="stable")
         self._firsts = np.concatenate([[0], np.bincount(homes).cumsum()])
 
@@ -60,6 +64,16 @@ class PackedConversations(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         }
         tensors = {name: torch.from_numpy(values) for name, values in sample.items()}
         return tensors if self._images is None else tensors | self._images.inputs(members, tensors["tokens"])
+
+
+class PackedPairs(PackedConversations):
+    """The sequences are each pair's prompt with its chosen answer, and then with its rejected one."""
+
+    group = 2
+
+    def __getitem__(self, number: int) -> dict[str, torch.Tensor]:
+        sample = super().__getitem__(number)
+        return sample | {"answer_ids": sample["document_ids"].where(sample["loss_mask"] > 0, -1)}
 
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:

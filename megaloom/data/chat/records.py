@@ -1,11 +1,11 @@
 """The conversations in a user's files."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from megaloom.core.errors import UserError
 from megaloom.data.chat.images import Picture, take_images
@@ -25,10 +25,12 @@ from megaloom.data.ingest.files import FORMAT_BY_SUFFIX, BadInput, find_inputs, 
 from megaloom.data.ingest.formats import ReadOptions, listed
 from megaloom.data.text_encoding import printable, reading_input
 
+T = TypeVar("T")
+
 _SUFFIXES = [suffix for suffix, kind in FORMAT_BY_SUFFIX.items() if kind == "json"]
 _OPTIONS = ReadOptions(size_advice="Put each conversation on a line of its own.")
 _FORMS = 'Give "messages", or "prompt" and "completion".'
-_LISTS = ("messages", "conversations", "conversation")
+LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (
     ("instruction", "output"),
     ("instruction", "response"),
@@ -41,16 +43,17 @@ _PAIRS = (
     ("inputs", "targets"),
 )
 _BESIDE_THE_QUESTION = ("input", "context")
-_SETTINGS = ("system", "system_prompt", "tools", "functions", "documents", "chat_template_kwargs")
+QUESTIONS = tuple(dict.fromkeys(question for question, _ in _PAIRS))
+SETTINGS = ("system", "system_prompt", "tools", "functions", "documents", "chat_template_kwargs")
 # Beside a list of messages, other keys are taken to be about the conversation and no part of it.
 _PARTS = (
     *("instruction", "prompt", "history", "chosen", "choices", "response", "output", "answer", "completion"),
-    *("tool_calls", "enable_thinking", "reasoning_effort", *_LISTS, *_BESIDE_THE_QUESTION, *REASONING_KEYS),
+    *("tool_calls", "enable_thinking", "reasoning_effort", *LISTS, *_BESIDE_THE_QUESTION, *REASONING_KEYS),
     *("system_message", "system_instruction", "systemInstruction", "instructions", "preamble"),
 )
 # With these, preference sets mark an answer that a model should avoid.
 _VERDICTS = ("label", "kto_tag", "weight", *TRAINING_FLAGS)
-_NOT_READ = "these keys are not read"
+NOT_READ = "these keys are not read"
 _MEDIA = ("video", "videos", "audio", "audios")
 
 
@@ -79,23 +82,25 @@ def find_files(inputs: Sequence[str]) -> tuple[list[Path], list[Path]]:
     return paths, [path for path in passed_over if tables & set(map(str.lower, path.suffixes))]
 
 
-def read_conversations(paths: Sequence[Path], *, mend: bool) -> Iterator[tuple[Conversation, str]]:
-    """Every conversation, with the file and line that it is on."""
+def read_records(paths: Sequence[Path], read: Callable[[Any, bool, Path], T]) -> Iterator[tuple[T, str]]:
+    """What `read` makes of each record, with its file and line. It is told whether that is a table's row, and where."""
     for path in paths:
         try:
             with reading_input(path), path.open("rb") as file:
-                yield from _read(path, file, mend)
+                yield from _read(path, file, read)
         except BadInput as problem:
             raise UserError(problem.in_file(path)) from None
 
 
-def _read(path: Path, file: io.BufferedReader, mend: bool) -> Iterator[tuple[Conversation, str]]:
+def _read(
+    path: Path, file: io.BufferedReader, read: Callable[[Any, bool, Path], T]
+) -> Iterator[tuple[T, str]]:
     name = printable(path)
     records: formats.JsonRecords
     if is_table := parquet.is_parquet(file):
         records = parquet.rows(file, attrgetter("names"), lambda rows: _plain(rows.to_pylist()))
     elif format_suffix(path) in (".bin", ".idx", ".csv", ".tsv", ".arrow"):
-        raise BadInput("conversations are read from JSON and Parquet only. Convert it to JSONL.")
+        raise BadInput("conversations and pairs are read from JSON and Parquet only. Convert it to JSONL.")
     else:
         records = formats.json_records(formats.open_text(file, _OPTIONS), _OPTIONS)
     for item in records:
@@ -103,10 +108,10 @@ def _read(path: Path, file: io.BufferedReader, mend: bool) -> Iterator[tuple[Con
             raise item
         record, place = item
         try:
-            conversation = conversation_of(record, mend=mend, is_row=is_table, folder=path.parent)
+            made = read(record, is_table, path.parent)
         except BadInput as problem:
             raise BadInput(problem.cause, place) from None
-        yield conversation, f"{name}, {place}"
+        yield made, f"{name}, {place}"
 
 
 def _plain(value: Any) -> Any:
@@ -121,8 +126,15 @@ def _plain(value: Any) -> Any:
 def conversation_of(record: Any, *, mend: bool, is_row: bool, folder: Path = Path()) -> Conversation:
     if not isinstance(record, dict):
         raise BadInput(f"a conversation must be a JSON object. {_FORMS}")
-    remarks: Remarks = {}
     record = without_nulls(record)
+    remarks = check_record(record, mend=mend)
+    context, rest = _turns(record, remarks, mend)
+    return conversation_from(record, context, rest, remarks, mend=mend, is_row=is_row, folder=folder)
+
+
+def check_record(record: dict[str, Any], *, mend: bool) -> Remarks:
+    """Of the keys beside its messages."""
+    remarks: Remarks = {}
     if mend and (media := [key for key in _MEDIA if record.get(key)]):
         raise BadInput(
             f"it has {listed(media)}, and only text and images are read. Remove the line, or that key."
@@ -133,13 +145,26 @@ def conversation_of(record: Any, *, mend: bool, is_row: bool, folder: Path = Pat
         kept, lost = (parsed(record.get(key)) for key in pair)
         if kept and lost and kept != lost:
             remarks[f'"{pair[0]}" is read, and another key for the same is left out'] = [pair[1]]
-    context, rest = _turns(record, remarks, mend)
+    return remarks
+
+
+def conversation_from(
+    record: dict[str, Any],
+    context: list[Message],
+    rest: list[Message],
+    remarks: Remarks,
+    *,
+    mend: bool,
+    is_row: bool,
+    folder: Path,
+) -> Conversation:
+    """These messages, with the record's system message, tools and images. The answers in `rest` are trained."""
     if mend:
         context, rest = in_order_of_calls(context), in_order_of_calls(rest)
     if system := next((key for key in ("system", "system_prompt")[: 1 + mend] if record.get(key)), None):
         present = [message.get("content") for message in context + rest if message["role"] == "system"]
         if not present:
-            context = _messages(record, system, mend, "system") + context
+            context = messages_under(record, system, mend, "system") + context
         elif record[system] not in present:
             remarks["the messages have a system message, and another is left out"] = [system]
 
@@ -185,30 +210,39 @@ def _turns(record: dict[str, Any], remarks: Remarks, mend: bool) -> tuple[list[M
             record = record | {key: parsed(record[key]) for key in as_text}
         elif as_text:
             remarks["a list of messages is taken as plain text"] = as_text
-        context = _messages(record, "prompt", mend, "user")
-        rest = _messages(record, "completion", mend, "assistant")
-        remarks |= _unread(record, pair, context + rest)
+        context = messages_under(record, "prompt", mend, "user")
+        rest = messages_under(record, "completion", mend, "assistant")
+        remarks |= unread(record, pair, context + rest)
         return context, rest
-    if key := next((key for key in _LISTS if key in record), None):
-        rest = _messages(record, key, mend)
-        remarks |= _unread(record, (key,), rest)
+    if key := next((key for key in LISTS if key in record), None):
+        rest = messages_under(record, key, mend)
+        remarks |= unread(record, (key,), rest)
         return [], rest
     for question, answer in _PAIRS:
         if question not in record or answer not in record:
             continue
-        keys = [question, *(key for key in _BESIDE_THE_QUESTION if key in record and key != question), answer]
-        if wrong := [key for key in keys if not isinstance(record[key], str)]:
-            raise BadInput(f'"{wrong[0]}" must be text.')
-        # These forms have no standard, so another key may be a part of the task.
-        if others := sorted(record.keys() - {*keys, *_SETTINGS, "history", "id", "image", "images"}):
-            remarks[_NOT_READ] = others
-        asked = "\n\n".join(record[key] for key in keys[:-1] if record[key])
-        texts = [*_history(record), asked, record[answer]]
-        return [], [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        asked = asked_in(record, question, (answer,), remarks)
+        if not isinstance(record[answer], str):
+            raise BadInput(f'"{answer}" must be text.')
+        return [], [*asked, {"role": "assistant", "content": record[answer]}]
     raise BadInput(f"no conversation (it has {listed(list(record)) or 'no key with a value'}). {_FORMS}")
 
 
-def _unread(record: dict[str, Any], read: Sequence[str], messages: list[Message]) -> Remarks:
+def asked_in(
+    record: dict[str, Any], question: str, answers: Sequence[str], remarks: Remarks
+) -> list[Message]:
+    """The messages before the answer, in a form such as Alpaca's."""
+    keys = [question, *(key for key in _BESIDE_THE_QUESTION if key in record and key != question)]
+    if wrong := [key for key in keys if not isinstance(record[key], str)]:
+        raise BadInput(f'"{wrong[0]}" must be text.')
+    # These forms have no standard, so another key may be a part of the task.
+    if others := sorted(record.keys() - {*keys, *answers, *SETTINGS, "history", "id", "image", "images"}):
+        remarks[NOT_READ] = others
+    texts = [*_history(record), "\n\n".join(record[key] for key in keys if record[key])]
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def unread(record: dict[str, Any], read: Sequence[str], messages: list[Message]) -> Remarks:
     """Public sets often repeat a message's text in a column of its own, and then nothing is lost."""
     texts = [value for message in messages for value in message.values() if isinstance(value, str)]
     keys = [
@@ -217,7 +251,7 @@ def _unread(record: dict[str, Any], read: Sequence[str], messages: list[Message]
         if key in _PARTS and key not in read and value != []
         if not (isinstance(value, str) and any(value.strip() in text for text in texts))
     ]
-    return {_NOT_READ: keys} if keys else {}
+    return {NOT_READ: keys} if keys else {}
 
 
 def _history(record: dict[str, Any]) -> list[str]:
@@ -229,7 +263,7 @@ def _history(record: dict[str, Any]) -> list[str]:
     return [text for pair in pairs for text in pair]
 
 
-def _messages(record: dict[str, Any], key: str, mend: bool, role: str | None = None) -> list[Message]:
+def messages_under(record: dict[str, Any], key: str, mend: bool, role: str | None = None) -> list[Message]:
     value = record[key]
     if role is not None and isinstance(value, str):
         return [{"role": role, "content": value}]

@@ -47,13 +47,7 @@ class ChatTemplate:
         self, messages: list[Message], variables: Mapping[str, Any], *, as_prompt: bool = False
     ) -> str:
         """`as_prompt` adds what comes before the assistant's next answer."""
-        text = self._run(messages, variables, as_prompt, ("", ""))
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = printable(text[error.start])
-            raise BadInput(f"the text has a lone surrogate, {half}, which is half of a character.") from None
-        return text
+        return check_characters(self._run(messages, variables, as_prompt, ("", "")))
 
     def render_marked(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[str, list[range]]:
         """The text, and which of its characters came from {% generation %} blocks."""
@@ -78,6 +72,15 @@ class ChatTemplate:
         except Exception as error:  # A template's expressions can raise anything.
             cause = printable(error).rstrip(".") or type(error).__name__
             raise BadInput(f"the chat template can't render this conversation: {cause}.") from None
+
+
+def check_characters(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = printable(text[error.start])
+        raise BadInput(f"the text has a lone surrogate, {half}, which is half of a character.") from None
+    return text
 
 
 def chat_template_of(

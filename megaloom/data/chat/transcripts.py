@@ -25,7 +25,7 @@ from megaloom.data.tokenizers.tokenizer import LibraryTokenizer, Tokenizer
 _STAND_IN = "megaloom7stand3in"
 _SHAPES_KEPT = 4096
 
-_Method = Callable[[ChatTemplate, Conversation], list[Transcript]]
+Method = Callable[[ChatTemplate, Conversation], list[Transcript]]
 
 
 class Encoded(NamedTuple):
@@ -50,11 +50,7 @@ class ChatFormat:
 
     def __init__(self, tokenizer: Tokenizer, *, fit: bool = True, processor: Processor | None = None) -> None:
         """Without `fit`, a template gets the records as they are, and its text is not checked."""
-        if not isinstance(tokenizer, LibraryTokenizer):
-            raise UserError(
-                "Conversations need a tokenizer.json, since SentencePiece would spell out the template's special "
-                "tokens. Load the tokenizer with transformers' AutoTokenizer and save it again, which writes one."
-            )
+        tokenizer = with_special_tokens(tokenizer)
         self.tokenizer, self.fits, self.processor = tokenizer, fit, processor
         self._sound_shapes: set[str] = set()
         in_parts = processor is not None and _takes_parts(tokenizer, processor)
@@ -75,6 +71,12 @@ class ChatFormat:
 
     def transcripts(self, conversation: Conversation) -> tuple[list[Transcript], Remarks]:
         """One, unless the template rewrites earlier turns. Each answer is trained in exactly one."""
+        template = self._template_for(conversation)
+        form, transcripts = self._fitted(template, conversation)
+        remarks = form.remarks | remarks_on(conversation, template, transcripts, self._stops)
+        return [self._with_images(each, conversation) for each in transcripts], remarks
+
+    def _template_for(self, conversation: Conversation) -> ChatTemplate:
         template = self._tool_template if "tools" in conversation.variables else self._template
         calls = ["tool_calls"] if any(message.get("tool_calls") for message in conversation.messages) else []
         for name in ("tools", "tool_calls"):
@@ -88,9 +90,7 @@ class ChatFormat:
                 "it has an image, and the model takes only text. For one with a vision tower, set "
                 "model.provider=transformers and model.images=true."
             )
-        form, transcripts = self._fitted(template, conversation)
-        remarks = form.remarks | remarks_on(conversation, template, transcripts, self._stops)
-        return [self._with_images(each, conversation) for each in transcripts], remarks
+        return template
 
     def _with_images(self, transcript: Transcript, conversation: Conversation) -> Transcript:
         if (processor := self.processor) is None:
@@ -113,9 +113,7 @@ class ChatFormat:
         self, template: ChatTemplate, conversation: Conversation
     ) -> tuple[Conversation, list[Transcript]]:
         """The first form that the template writes whole."""
-        # Where blocks would leave something out, as the reasoning of earlier turns, the prompts may not.
-        methods: list[_Method] = [self._as_marked] if template.has_marks else []
-        methods.append(self._by_prefixes)
+        methods = self._methods(template)
         if not self.fits:
             return conversation, methods[0](template, conversation)
         errors, losses = [], []
@@ -126,7 +124,7 @@ class ChatFormat:
                 except BadInput as problem:
                     errors.append(problem)
                     break
-                lost = omissions(form, transcripts) or self._hidden_omissions(method, template, form)
+                lost = self._omissions(form, transcripts) or self._hidden_omissions(method, template, form)
                 if not lost:
                     return form, transcripts
                 losses.append(lost)
@@ -136,6 +134,13 @@ class ChatFormat:
             f"the chat template {min(losses, key=len)[0]}. Change the record, or give another template in "
             "data.chat_template. To train on what it writes all the same, set data.fit_to_template=false."
         )
+
+    def _methods(self, template: ChatTemplate) -> list[Method]:
+        # Where blocks would leave something out, as the reasoning of earlier turns, the prompts may not.
+        return [self._as_marked, self._by_prefixes] if template.has_marks else [self._by_prefixes]
+
+    def _omissions(self, form: Conversation, transcripts: list[Transcript]) -> list[str]:
+        return omissions(form, transcripts)
 
     def encode(self, transcripts: list[Transcript]) -> list[Encoded]:
         """A token that is partly an answer's, such as a word with the space before it, is the answer's."""
@@ -154,14 +159,14 @@ class ChatFormat:
             encoded.append(Encoded(ids, is_answer, transcript.images))
         return encoded
 
-    def _hidden_omissions(self, method: _Method, template: ChatTemplate, form: Conversation) -> list[str]:
+    def _hidden_omissions(self, method: Method, template: ChatTemplate, form: Conversation) -> list[str]:
         """What is left out though its words are elsewhere in the text. That depends on a conversation's shape."""
         turns = [*map(_shape_of, form.messages)]
         settings = {key: key in ("tools", "documents") or value for key, value in form.variables.items()}
         if (shape := repr((method.__name__, turns, form.answers, settings))) in self._sound_shapes:
             return []
         try:
-            lost = omissions(probe := tagged(form), method(template, probe))
+            lost = self._omissions(probe := tagged(form), method(template, probe))
         except BadInput:  # The template reads the texts, and the tags are in its way.
             return []
         if not lost and len(self._sound_shapes) < _SHAPES_KEPT:
@@ -249,6 +254,16 @@ class ChatFormat:
                     return Ending(token, text[end:], text[blocks[-1].stop : end] if blocks else "")
             break
         return Ending()
+
+
+def with_special_tokens(tokenizer: Tokenizer) -> LibraryTokenizer:
+    """The tokenizer, if it knows a special token by its text."""
+    if not isinstance(tokenizer, LibraryTokenizer):
+        raise UserError(
+            "Conversations need a tokenizer.json, since SentencePiece would spell out the template's special "
+            "tokens. Load the tokenizer with transformers' AutoTokenizer and save it again, which writes one."
+        )
+    return tokenizer
 
 
 def _takes_parts(tokenizer: LibraryTokenizer, processor: Processor) -> bool:

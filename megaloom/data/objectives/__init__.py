@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megaloom.core.errors import UserError
-from megaloom.data.config import DataConfig, eod_options
+from megaloom.data.config import DataConfig, chat_key, eod_options
 from megaloom.data.objectives.corrupted_spans import CorruptedSpans
 from megaloom.data.objectives.masked_words import MaskedWords
 from megaloom.data.objectives.next_token import NextToken
@@ -24,7 +24,7 @@ def check_objective(objective: Mapping[str, Any], config: DataConfig) -> None:
     name = objective.get("name")
     if name not in _OBJECTIVES:
         raise UserError(f"The provider's objective() is named {name!r}. Use one of {', '.join(_OBJECTIVES)}.")
-    unusable = ["conversations"] * bool(config.conversations) + eod_options(config)
+    unusable = [*filter(None, [chat_key(config)]), *eod_options(config)]
     if name != "next_token" and unusable:
         raise UserError(
             f"data.{unusable[0]} is for models that predict the next token, and this one learns from {name}. "

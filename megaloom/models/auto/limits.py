@@ -41,6 +41,11 @@ def check_layout(blueprint: Blueprint, parallel: Any) -> None:
 
 
 def check_packing(blueprint: Blueprint, data: Any) -> None:
+    if data.preferences and (leak := survey_of(blueprint).leak):  # Even a lone pair is two documents.
+        raise UserError(
+            f"In {blueprint.name}, {leak} would carry a pair's chosen answer into its rejected one, so it can't "
+            "train on data.preferences. Use a model that keeps packed documents apart."
+        )
     if data.reset_attention_mask and data.pack and (leak := survey_of(blueprint).leak):
         key = "data.pack" if data.conversations else "data.reset_attention_mask"
         raise UserError(

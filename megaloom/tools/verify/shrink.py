@@ -12,7 +12,7 @@ import numpy as np
 
 from megaloom.core.errors import UserError
 from megaloom.core.rank_grid import Layout
-from megaloom.data.config import NO_SOURCES
+from megaloom.data.config import NO_SOURCES, chat_key
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.corpus.writer import write_corpus
 from megaloom.data.objectives import check_objective
@@ -238,15 +238,15 @@ def _has_own_data(model: ModelProvider) -> bool:
 
 
 def _why_not_own_data(config: Config, small: Config) -> str | None:
-    paths = config.data.conversations or [*config.data.paths, *config.data.texts]
+    paths = config.data.conversations or config.data.preferences or [*config.data.paths, *config.data.texts]
     if not paths:
         return None if _has_own_data(config.model) else "data.paths is empty"
     if small.model.vocab_size != config.model.vocab_size:
         return "the vocabulary was shrunk"
     if _has_own_data(config.model):
         return None  # Only the provider knows what its paths mean.
-    if config.data.conversations and small.data.seq_length < config.data.seq_length:
-        return "the conversations may not fit the shorter samples"
+    if (key := chat_key(config.data)) and small.data.seq_length < config.data.seq_length:
+        return f"the {key} may not fit the shorter samples"
     for path in paths:
         names = (path, glob.escape(path), glob.escape(path) + ".idx")
         if path != MOCK and not any(glob.glob(os.path.expanduser(name), recursive=True) for name in names):
@@ -256,6 +256,8 @@ def _why_not_own_data(config: Config, small: Config) -> str | None:
 
 def _made_up_data(config: Config, scratch: Path) -> dict[str, Any]:
     """Writes a corpus of short documents, so that samples hold several. Returns the `data` keys that name it."""
+    if config.data.preferences:
+        return NO_SOURCES | {"preferences": [MOCK], "tokenizer": None, "eod_token": 0, "split": "100,0,0"}
     random, prefix = np.random.default_rng(0), scratch / "corpus"
     length, model = config.data.seq_length, config.model
     # With no tokenizer, the special tokens take the last ids.

@@ -37,7 +37,7 @@ def demo_config(overrides: Sequence[str] = ()) -> Config:
         return Config.from_dict(flags)  # The demo's shape, tokens and learning rate suit no other model.
     has_own_shape = isinstance(flags.get("model"), dict) and "config" in flags["model"]
     config = Config.from_dict(config_file.merge(_DEMO | ({"model": {}} if has_own_shape else {}), flags))
-    if config.data.paths or config.data.texts or config.data.conversations:
+    if config.data.paths or config.data.texts or config.data.conversations or config.data.preferences:
         return config
     prefix, tokenizer = prepare_demo_corpus(Path(f"{config.run_dir}-data"))
     return config.updated(data={"paths": [prefix], "tokenizer": config.data.tokenizer or tokenizer})

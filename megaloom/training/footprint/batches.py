@@ -19,7 +19,7 @@ def sample_microbatch(config: Config, size: int | None = None) -> Any:
         return collate(dataset, list(read_samples(dataset, range(size), config.seed)))
 
     check_objective(config.model.objective(), config.data)
-    data = NO_SOURCES | {"paths": [MOCK], "order": "stream"}
+    data = NO_SOURCES | {"preferences" if config.data.preferences else "paths": [MOCK], "order": "stream"}
     if config.data.conversations:
         data |= {"reset_position_ids": True, "reset_attention_mask": True}
     sample = open_datasets(config.updated(data=data)).train[0]
@@ -27,4 +27,8 @@ def sample_microbatch(config: Config, size: int | None = None) -> Any:
         sample["document_ids"].zero_()  # Attention costs most over one long document.
     if config.data.conversations:
         sample["padding_mask"] = sample["loss_mask"] == 0
+    if config.data.preferences:  # The head costs most where all tokens are answers.
+        sample["loss_mask"].fill_(1)
+        sample["padding_mask"].fill_(False)
+        sample["answer_ids"].zero_()[config.data.seq_length // 2 :] = 1
     return collate(None, [sample] * size)

@@ -9,7 +9,7 @@ from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.together import on_every_rank, on_first_rank
 from megaloom.core.errors import UserError
 from megaloom.core.stores.patience import despite_bad_input
-from megaloom.data.config import DataConfig, split_shares
+from megaloom.data.config import DataConfig, chat_key, split_shares
 from megaloom.data.corpus.reader import Corpus
 from megaloom.data.texts.encoder import Encoder
 from megaloom.data.texts.source import is_text, open_text, text_files
@@ -89,7 +89,8 @@ def check_held_out_conversations(before: dict[str, Any], data: DataConfig) -> No
 
     def places(section: dict[str, Any]) -> dict[str, int]:
         is_blend = section.get("weights") or section.get("phases")
-        return {entry: 0 if is_blend else i for i, entry in enumerate(section.get("conversations") or ())}
+        entries = section.get("conversations") or section.get("preferences") or ()
+        return {entry: 0 if is_blend else i for i, entry in enumerate(entries)}
 
     old, new = places(before), places(data.model_dump(mode="json"))
     has_shifted = any(old.get(entry, place) != place for entry, place in new.items())
@@ -97,7 +98,7 @@ def check_held_out_conversations(before: dict[str, Any], data: DataConfig) -> No
     is_regrouped = min(len(old), len(new)) > 1 and any(old.values()) != any(new.values())
     if (has_shifted or is_regrouped) and any(split_shares(data.split)[1:]):
         warn(
-            f"data.split={data.split} now holds out other conversations, since weights or phases came or went, or "
+            f"data.split={data.split} now holds out other {chat_key(data)}, since weights or phases came or went, or "
             "the entries' order changed. The run has trained on some of them, so their loss will be too low. Undo "
             "that change, or hold out new files in data.valid_paths."
         )
@@ -116,7 +117,7 @@ def check_same_sources(position: dict[str, Any], host: comm.Group) -> None:
 def fingerprints(config: Config) -> dict[str, str]:
     data, found = config.data, {}
     held_out, encoder = (*data.valid_paths, *data.test_paths), cache(partial(Encoder, data))
-    texts = {*data.texts, *filter(is_text, () if data.conversations else held_out)}
+    texts = {*data.texts, *filter(is_text, () if chat_key(data) else held_out)}
     for path in (*data.paths, *data.texts, *held_out):
         with despite_bad_input():  # A provider may read other formats. Opening the data reports the rest.
             source = open_text(path, text_files(path), data, encoder()) if path in texts else Corpus(path)
