@@ -5,44 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from megaloom.core.checkpoint import boxes
-from megaloom.core.checkpoint.source import TensorSource
 from megaloom.core.errors import UserError
 from megaloom.models.auto.provider import TransformersProvider
-from megaloom.models.auto.weights import as_in_files
 from megaloom.models.huggingface.folder import Folder
 from megaloom.models.huggingface.names import Counterpart
 
 _OF_A_TOKENIZER = re.compile(
     r"tokenizer(_config)?\.json|vocab\.\w+|merges\.txt|(special_tokens_map|added_tokens)\.json|.*\.model"
 )
-
-
-class InFiles:
-    """A `TensorSource` by the files' names."""
-
-    def __init__(
-        self,
-        provider: TransformersProvider,
-        weights: TensorSource,
-        buffers: Mapping[str, Tensor],
-        dtype: torch.dtype,
-    ) -> None:
-        self._tensors = as_in_files(provider.skeleton, weights, buffers, dtype)
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-
-    @property
-    def pieces(self) -> list[Counterpart]:
-        return [
-            Counterpart(name, name, boxes.whole(tensor.shape), own_dtype=tensor.dtype)
-            for name, tensor in self._tensors.items()
-        ]
-
-    def read(self, name: str, box: boxes.Box) -> Tensor:
-        return self._tensors[name].read(box)
 
 
 def config_of(provider: TransformersProvider) -> dict[str, Any]:

@@ -38,6 +38,9 @@ class Share:
             if key in mine:
                 self._regions[name].append(region)
 
+    def regions_of(self, name: str) -> list[Region]:
+        return self._regions[name]
+
     def items(self) -> Iterator[Item]:
         """Views of the live values."""
         for name, spec, _, values in holdings(self._model, self._optimizer):

@@ -101,3 +101,8 @@ def _computed(operation: Any, call: Any) -> Any:
 def _last(compute: Callable[[], Any]) -> Any:
     """A tensor's boxes are read one after another."""
     return compute()
+
+
+def forget_last() -> None:
+    """Free the tensor that was last computed whole."""
+    _last.cache_clear()

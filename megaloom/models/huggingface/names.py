@@ -56,7 +56,8 @@ class Counterpart:
 
     def to_theirs(self, values: Tensor) -> Tensor:
         if self.order:
-            values = values.index_select(self.order_dim, torch.tensor(self.order, device="cpu").argsort())
+            places = torch.tensor(self.order, device="cpu").argsort()
+            values = values.index_select(self.order_dim, places.to(values.device))
         return self._turned(values[0] if self.is_stacked else values)
 
     def _turned(self, values: Tensor) -> Tensor:

@@ -53,11 +53,13 @@ def write_shard(path: Path, source: TensorSource, pieces: Sequence[Counterpart],
             )
         )
         for piece in pieces:
-            values = _cast(
-                piece.to_theirs(source.read(piece.ours, piece.box)), _dtype_of(piece, dtype), piece.theirs
-            )
-            file.write(as_bytes(values.contiguous()).numpy().data)
+            file.write(as_bytes(their_tensor(source, piece, dtype)).numpy().data)
     return sum(_size(piece, dtype) for piece in pieces)
+
+
+def their_tensor(source: TensorSource, piece: Counterpart, dtype: torch.dtype) -> Tensor:
+    values = piece.to_theirs(source.read(piece.ours, piece.box))
+    return _cast(values, _dtype_of(piece, dtype), piece.theirs).contiguous()
 
 
 def _cast(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
