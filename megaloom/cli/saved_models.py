@@ -1,4 +1,4 @@
-"""megaloom export and megaloom generate"""
+"""megaloom export, megaloom generate and megaloom average"""
 
 import argparse
 import math
@@ -11,6 +11,7 @@ from megaloom.core.errors import UserError
 from megaloom.core.paths import checked_place
 
 if TYPE_CHECKING:
+    from megaloom.models.provider import ModelProvider
     from megaloom.training.saved_models import SavedModel
 
 _DTYPES = ["bf16", "fp16", "fp32", "fp64"]
@@ -36,6 +37,14 @@ def add_commands(commands: Commands) -> None:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: auto)")
     add("--precision", choices=["auto", *_DTYPES], default="auto", help="(default: bf16 on a GPU, else fp32)")
 
+    add = add_command(commands, "average", _average).add_argument
+    add(
+        "checkpoints", nargs="+", metavar="CHECKPOINT", help="a checkpoint, or a run for its newest; or a URL"
+    )
+    add("--output", required=True, metavar="DIR", help="a new or empty folder, or its URL")
+    add("--weights", nargs="+", type=float, metavar="W", help="one for each checkpoint (default: all equal)")
+    _add_trust(add)
+
 
 def _add_command(commands: Commands, name: str, run: Callable[..., None]) -> Callable[..., Any]:
     add = add_command(commands, name, run).add_argument
@@ -44,9 +53,13 @@ def _add_command(commands: Commands, name: str, run: Callable[..., None]) -> Cal
         metavar="RUN_DIR",
         help="a run, one of its checkpoints, or a Hugging Face name or folder; or a URL",
     )
+    _add_trust(add)
+    return add
+
+
+def _add_trust(add: Callable[..., Any]) -> None:
     add("--provider", metavar="NAME", help="the run's own provider, as file.py:Class; this runs its code")
     add("--trust-remote-code", action="store_true", help="run the code that comes with a Hugging Face model")
-    return add
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -83,12 +96,25 @@ def _generate(args: argparse.Namespace) -> None:
     print_as_it_comes(generate(_open(args), args.prompt, sampling, **options))
 
 
+def _average(args: argparse.Namespace) -> None:
+    """Write the mean of checkpoints' weights."""
+    from megaloom.tools.average import average
+
+    output = checked_place(args.output, "--output")
+    with tidy_on_termination():
+        print(average(args.checkpoints, output, args.weights, _provider(args), args.trust_remote_code))
+
+
 def _open(args: argparse.Namespace) -> "SavedModel":
-    from megaloom.models.families.registry import find_provider
     from megaloom.training.saved_models import open_saved_model
 
-    kind = None if args.provider is None else find_provider(args.provider)
-    return open_saved_model(args.model, kind, trusts_code=args.trust_remote_code)
+    return open_saved_model(args.model, _provider(args), trusts_code=args.trust_remote_code)
+
+
+def _provider(args: argparse.Namespace) -> "type[ModelProvider] | None":
+    from megaloom.models.families.registry import find_provider
+
+    return None if args.provider is None else find_provider(args.provider)
 
 
 def _bytes(text: str) -> int:

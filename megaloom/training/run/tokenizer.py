@@ -33,7 +33,7 @@ def kept_keys(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
         present = load_tokenizer(data.tokenizer, chat_template=data.chat_template)
         is_own_template = data.chat_template is None and before.get("chat_template") is None
         has_new_template = is_own_template and saved.chat_templates != present.chat_templates
-        if _rules(saved) == _rules(present) and not has_new_template:
+        if id_rules(saved) == id_rules(present) and not has_new_template:
             return {}
     is_saved = data.chat_template == before.get("chat_template")  # Then the saved tokenizer has it built in.
     return {"tokenizer": str(folder), "chat_template": None if is_saved else data.chat_template}
@@ -81,7 +81,7 @@ def check_ids(config: Config, checkpoint: Checkpoint, present: Tokenizer) -> Non
             )
 
 
-def _rules(tokenizer: Tokenizer) -> tuple[object, ...]:
+def id_rules(tokenizer: Tokenizer) -> tuple[object, ...]:
     """All that decides a text's ids, however the files spell it."""
     if TOKENIZER_JSON not in (files := tokenizer._model_files()[0]):
         return tokenizer.eod, tokenizer.vocab_size, *files.values()
