@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from megaloom.core.errors import UserError
 from megaloom.training.config.schema import Config
 from megaloom.training.inference.live import LiveModel
+from megaloom.training.inference.sampling import Sampling
 
 Row = dict[str, float]
 

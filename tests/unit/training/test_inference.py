@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megaloom import Callback, UserError, pretrain
+from megaloom.data.corpus import mock
 from megaloom.models import Attention, LlamaProvider
 from megaloom.tools.verify.logical import local_weights
 from tests.support.ranks import on_ranks
@@ -12,7 +13,7 @@ from tests.support.tiny import VOCAB, tiny_config
 from tests.unit.huggingface.helpers import config_from
 
 SP, ZERO3 = {"sequence_parallel": True}, {"data_parallel": "zero3"}
-MOCK = {"paths": ["mock"], "tokenizer": None}
+MOCK = {"paths": [mock.MOCK]}
 EXPERTS = {"num_experts": 4, "top_k": 2, "balance_loss_weight": 0.01, "router_bias_rate": 0.01}
 
 
