@@ -15,6 +15,8 @@ _NAMES_KEPT = 20
 class Account:
     """Of the records for one purpose. It fits JSON, so that a cache can keep it."""
 
+    group: int
+    """This many of a record's sequences must fit one sample."""
     kept: int = 0
     divided: int = 0
     answer_tokens: int = 0
@@ -30,8 +32,8 @@ class Account:
     def total(self) -> int:
         return self.kept + self.too_long + sum(count for count, _ in self.flaws.values())
 
-    def admits(self, example: Example, place: str, group: int, seq_length: int) -> bool:
-        """Count a record, and say whether it is kept. Each `group` of its sequences must fit one sample."""
+    def admits(self, example: Example, place: str, seq_length: int) -> bool:
+        """Count a record, and say whether it is kept."""
         for remark, names in example.remarks.items():
             count, first, earlier = self.remarks.get(remark, (0, place, []))
             self.remarks[remark] = count + 1, first, sorted({*earlier, *names})[:_NAMES_KEPT]
@@ -39,7 +41,7 @@ class Account:
             count, first = self.flaws.get(example.flaw, (0, place))
             self.flaws[example.flaw] = count + 1, first
             return False
-        lengths = [len(sequence.ids) for sequence in example.sequences]
+        lengths, group = [len(sequence.ids) for sequence in example.sequences], self.group
         length = max(sum(lengths[i : i + group]) for i in range(0, len(lengths), group))
         if length > self.longest:
             self.longest, self.longest_place = length, place
@@ -89,4 +91,5 @@ class Account:
         return f"{self._some(self.too_long, which)} are longer than data.seq_length={seq_length}"
 
     def _longest(self) -> str:
-        return f"The longest has {self.longest:,} tokens ({self.longest_place})."
+        counted = ", with the prompt before each answer" * (self.group > 1)
+        return f"The longest has {self.longest:,} tokens{counted} ({self.longest_place})."

@@ -3,7 +3,7 @@
 import numpy as np
 
 from megaloom.core.errors import UserError
-from megaloom.data.chat.packing import PackedPairs
+from megaloom.data.chat.packing import PackedConversations, PackedPairs
 from megaloom.data.config import DataConfig, split_shares
 from megaloom.data.corpus.mock import MOCK
 
@@ -11,7 +11,7 @@ _PAIRS = 128
 _OF_FILES = ("valid_paths", "test_paths", "chat_template", "fit_to_template", "cache_dir")
 
 
-def mock_pairs(config: DataConfig, vocab_size: int) -> list[PackedPairs]:
+def mock_pairs(config: DataConfig, vocab_size: int) -> list[PackedConversations]:
     """For training, validation and test."""
     if len(config.preferences) > 1:
         raise UserError(f"data.preferences has files beside {MOCK}, which is made up. Keep it or them.")

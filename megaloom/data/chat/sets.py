@@ -40,8 +40,11 @@ class _Part:
 
     def __init__(self, reader: Reader, seq_length: int) -> None:
         self.ids, self.bounds = array("H" if reader.tokenizer.vocab_size <= 2**16 else "I"), array("q", [0])
-        self.is_answer, self.account, self._seq_length = bytearray(), Account(), seq_length
-        self._group = reader.packing.group
+        self.is_answer, self.account, self._seq_length = (
+            bytearray(),
+            Account(reader.packing.group),
+            seq_length,
+        )
         self.image_content, self.image_bounds, self.first_images = (
             bytearray(),
             array("q", [0]),
@@ -50,7 +53,7 @@ class _Part:
         self._image_digests = bytearray()
 
     def add(self, example: Example, place: str) -> None:
-        if not self.account.admits(example, place, self._group, self._seq_length):
+        if not self.account.admits(example, place, self._seq_length):
             return
         for sequence in example.sequences:
             self.ids.extend(sequence.ids)
@@ -87,8 +90,8 @@ def conversation_sets(
     With weights, each entry of `data.conversations` or `data.preferences` is split and packed by itself.
     """
     if MOCK in config.preferences:
-        train, *held_out = mock_pairs(config, vocab_size)
-        return ConversationSets([MOCK], [train], *({"": one} if len(one) else {} for one in held_out))
+        train, valid, test = mock_pairs(config, vocab_size)
+        return ConversationSets([MOCK], [train], {"": valid} if valid else {}, {"": test} if test else {})
     reader = _open_reader(config, vocab_size, processor)
     entries = getattr(config, reader.key)
     is_blend = len(entries) > 1 and bool(config.weights or config.phases)

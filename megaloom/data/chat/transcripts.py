@@ -260,7 +260,7 @@ def with_special_tokens(tokenizer: Tokenizer) -> LibraryTokenizer:
     """The tokenizer, if it knows a special token by its text."""
     if not isinstance(tokenizer, LibraryTokenizer):
         raise UserError(
-            "Conversations need a tokenizer.json, since SentencePiece would spell out the template's special "
+            "Conversations and pairs need a tokenizer.json, since SentencePiece would spell out their special "
             "tokens. Load the tokenizer with transformers' AutoTokenizer and save it again, which writes one."
         )
     return tokenizer

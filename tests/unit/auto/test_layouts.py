@@ -175,6 +175,14 @@ def test_a_gap_in_a_plan_is_filled_and_a_wrong_plan_refused():
             {"data": PACKED},
             r"backbone.layers.0.mixer \(MambaMixer\) would carry one packed document",
         ),
+        (
+            "mamba",
+            {
+                "data": {"paths": [], "preferences": "<mock>", "pack": False},
+                "train": {"preference": {"loss": "simpo"}},
+            },
+            "would carry a pair's chosen answer",
+        ),
         ("mamba", {"parallel": {"cp": 2}}, "can't run with parallel.cp=2"),
         ("gpt2", {"parallel": {"tp": 2}}, "gpt2 has no plan for parallel.tp.*zero3"),
         ("gpt2", {"parallel": {"ep": 2}}, "no plan for parallel.ep"),
