@@ -91,7 +91,7 @@ def _unwrapped(value: Any) -> Any:
     """A list for a lone message, and for messages that a table keeps as JSON text."""
     if isinstance(value, dict):
         return [value]
-    entries = parsed(value)
+    entries = [inner] if isinstance(inner := parsed(value), dict) else inner
     are_messages = isinstance(entries, list) and all(
         isinstance(one, dict) and (one.keys() >= {"from", "value"} or ("role" in one and one.keys() & _SAID))
         for one in entries

@@ -85,6 +85,7 @@ TEXTS = {"chosen": "Yes", "rejected": "No"}
         pair() | {"prompt": "Hi"},
         pair() | TEXTS,
         {key: json.dumps(value) for key, value in pair().items()},
+        pair() | {key: json.dumps(said(text)[0]) for key, text in TEXTS.items()},
         TEXTS | {"system": "", "question": "Hi"},
         TEXTS | {"instruction": "Hi", "input": ""},
         {"conversations": [{"from": "human", "value": "Hi"}]}
