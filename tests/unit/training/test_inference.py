@@ -81,7 +81,7 @@ def test_scores_and_greedy_tokens_are_those_of_transformers(family, tmp_path):
         theirs = logits.log_softmax(1)[range(len(prompt) - 1), prompt[1:]]
         torch.testing.assert_close(ours[: len(theirs)], theirs, atol=1e-5, rtol=1e-5)
         assert not ours[len(theirs) :].any()
-        assert new == logits[len(prompt) - 1 : -1].argmax(1).tolist()
+        assert new == logits[len(prompt) - 1 : -1, :257].argmax(1).tolist()  # The tokenizer has no more.
 
 
 def slow(*values, id):
