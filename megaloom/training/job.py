@@ -59,7 +59,7 @@ def joined(config: Config) -> Iterator[tuple[Config, ParallelState]]:
             config = _with_micro_batch(config, state)
             if isinstance(config.model, TransformersProvider):
                 _try_shrunken_copy(config, state)
-            if frozen and frozen.saved.name != config.model.init_from:
+            if frozen and frozen.is_foreign(config):
                 _try_frozen_copy(config, frozen, state)
             yield config, state
         except BaseException:

@@ -10,6 +10,7 @@ from megaloom.tools.plan.timing import StepTime, Timing
 from megaloom.training.build import stage_layers
 from megaloom.training.config.checks import check_run, with_model_sizes
 from megaloom.training.config.schema import Config
+from megaloom.training.criterion import check_criterion
 from megaloom.training.footprint.kinds import Footprint
 from megaloom.training.footprint.micro_batch import with_micro_batch_size
 from megaloom.training.footprint.peak import peak_footprint
@@ -94,6 +95,7 @@ def resolved(config: Config, gpus: int, hardware: Hardware) -> Config:
             f"--gpus {gpus} needs several nodes of {hardware.name}, which has gpus_per_node="
             f"{hardware.gpus_per_node} and no network. Add one, as in network: {{gb_per_s: 50, latency_us: 25}}."
         )
+    check_criterion(config)
     compiles = hardware.device == "cuda" if train.compile == "auto" else train.compile
     choices = {"device": hardware.device, "precision": precision, "compile": compiles}
     return with_model_sizes(config).updated(train=choices)

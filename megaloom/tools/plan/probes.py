@@ -71,7 +71,9 @@ class Probes:
 
     def passes_and_update(self) -> tuple[Probe, Probe]:
         """One micro-batch through the real blocks, and the optimizer's step. Call them in turn."""
-        trainer = Trainer(self._config, whole_model_plan(self._config.model, self._device, self._dtype).state)
+        train = self._config.train.model_copy(update={"preference": None, "distill": None})
+        config = self._config.model_copy(update={"train": train})
+        trainer = Trainer(config, whole_model_plan(config.model, self._device, self._dtype).state)
         tokens = torch.randint(self._config.model.vocab_size or 1, self._shape)
         batches = itertools.repeat({"tokens": tokens, "labels": tokens})
         return partial(trainer.compute_gradients, 1, batches), trainer.optimizer.step

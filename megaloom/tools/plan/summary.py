@@ -11,6 +11,7 @@ from megaloom.models.building import parameter_shapes
 from megaloom.tools.plan.prediction import Prediction
 from megaloom.tools.plan.search import Plan, plan
 from megaloom.tools.text_table import text_table
+from megaloom.training.criterion import criterion_of
 from megaloom.training.footprint.kinds import GIB, memory_unit, size_text
 
 
@@ -67,6 +68,8 @@ def flags(result: Plan, entry: Prediction) -> list[str]:
 
 
 def blind_spots(result: Plan) -> Iterator[str]:
+    if frozen := criterion_of(result.config).frozen_model():
+        yield f"Memory includes the frozen {frozen}, but time and MFU leave its forward pass out."
     if warning := result.traces.pieces.warning():
         yield f"Memory, time and MFU may be off. {warning}"
     if result.config.train.precision == "fp8" and "fp8" not in result.hardware.tflops:

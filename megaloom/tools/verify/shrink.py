@@ -4,7 +4,7 @@ import glob
 import itertools
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from megaloom.tools.verify.layouts import fewest_ranks, fit_layout
 from megaloom.training import agreement
 from megaloom.training.config.checks import check_run, with_model_sizes
 from megaloom.training.config.schema import Config
+from megaloom.training.criterion import check_criterion, criterion_of
 
 STEPS = 3
 
@@ -53,6 +54,10 @@ def make_trial(config: Config, ranks: int | None, scratch: Path, on_cpu: bool) -
     if config.model.vocab_size is None or config.model.init_from is not None:
         config = with_model_sizes(config)
     _check_as_given(config)
+    if (frozen := criterion_of(config).frozen_model()) not in (None, MOCK):
+        trial = make_trial(_with_mock_frozen(config, str(frozen)), ranks, scratch, on_cpu)
+        note = f"A copy of the trained model with other weights stands in for {frozen}."
+        return replace(trial, changes=(*trial.changes, note))
     parallel, ranks = fit_layout(config.parallel, ranks)
     shrunk = _smaller_run(config, parallel, ranks)
     if isinstance(config.model, TransformersProvider):
@@ -95,6 +100,20 @@ def make_trial(config: Config, ranks: int | None, scratch: Path, on_cpu: bool) -
     return Trial(small, ranks, tuple(note for note in notes if note))
 
 
+def _with_mock_frozen(config: Config, name: str) -> Config:
+    if config.train.distill is not None:
+        return config.updated(train={"distill": {"teacher": MOCK}})
+    if config.train.preference is not None:
+        return config.updated(train={"preference": {"reference": MOCK}})
+    own = (field for field, value in config.model if field not in SOURCES and str(value) == name)
+    if (mocked := config.updated(model=dict.fromkeys(own, MOCK))).model.frozen_model() != MOCK:
+        raise UserError(
+            f"verify can't put a small model in the place of {name}. Have frozen_model() return a field of the "
+            "provider's own, and set that."
+        )
+    return mocked
+
+
 def _trial_of_transformers(config: Config, shrunk: Changes, ranks: int, scratch: Path, on_cpu: bool) -> Trial:
     """Its models compute parts in fp32 whatever their dtype, so fp64 would show no more."""
     assert isinstance(config.model, TransformersProvider)
@@ -114,6 +133,7 @@ def _trial_of_transformers(config: Config, shrunk: Changes, ranks: int, scratch:
 
 def _check_as_given(config: Config) -> None:
     """What training would refuse on any cluster must not pass just because it was shrunk away."""
+    check_criterion(config)
     ranks = fewest_ranks(config.parallel) * (config.parallel.shard_size or 1)
     train = {"global_batch_size": config.train.micro_batch * ranks, "device": "cpu"}
     check_run(config.updated(train=train | _PLAIN_NUMBERS), ranks)

@@ -7,6 +7,7 @@ from megaloom.core.pipeline.schedules import FIXED_CHUNKS
 from megaloom.core.rank_grid import Layout
 from megaloom.training.config.checks import keeps_fp8_weights
 from megaloom.training.config.schema import Config
+from megaloom.training.footprint.frozen import frozen_elements
 from megaloom.training.footprint.kinds import Footprint
 from megaloom.training.footprint.parameters import Holdings, optimizer_shards, replicas
 from megaloom.training.footprint.pipeline import RankLoad, takes_turns, total
@@ -91,7 +92,9 @@ def peak_footprint(
             max(working, _muon_workspace(held, replicas(layout).dense, shards.dense) * width),
         )
 
-    return max(map(footprint, set(loads)), key=sum)
+    peak = max(map(footprint, set(loads)), key=sum)
+    frozen, passing = (elements * width for elements in frozen_elements(config, layout))
+    return peak._replace(weights=peak.weights + frozen, activations=peak.activations + passing)
 
 
 def _muon_workspace(held: Holdings, ranks: int, shards: int) -> float:

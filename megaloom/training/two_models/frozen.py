@@ -59,7 +59,7 @@ class FrozenModel:
             parameter.requires_grad_(False)
         optimizer = build_optimizer(source.config, self.model, state)
         self.buckets, saved = optimizer.buckets, source.saved
-        if state.device.type != "meta":
+        if saved is not None and state.device.type != "meta":
             saved.load_into(self.model, optimizer, state, vocab_size=source.config.model.vocab_size)
             weights = saved.weights(parameter_shapes(saved.provider), state.host)
             self.fingerprint = on_first_rank(lambda: fingerprint(weights), state.host)

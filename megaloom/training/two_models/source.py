@@ -9,6 +9,7 @@ import torch
 
 from megaloom.core.checkpoint.source import TensorSource
 from megaloom.core.errors import UserError
+from megaloom.data.corpus.mock import MOCK
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.models.auto.provider import TransformersProvider
@@ -25,7 +26,8 @@ _CORNER = 8
 
 @dataclass(frozen=True)
 class FrozenSource:
-    saved: SavedModel
+    saved: SavedModel | None
+    """None for `MOCK`, which is the trained model's shape with weights from another seed."""
     config: Config
     """The run's, with this model in the place of the trained one."""
     is_base: bool
@@ -38,16 +40,17 @@ class FrozenSource:
             return None
         model, is_start = config.model, name == config.model.init_from
         with blaming(config):
-            saved = open_source(model) if is_start else _open(name, model)
+            saved = None if name == MOCK else open_source(model) if is_start else _open(name, model)
             # The run's own changes to the config of `init_from`, such as a longer context, hold for both.
-            provider = model if is_start else _fitted(saved, model)
+            provider = model if saved is None or is_start else _fitted(saved, model)
             # Saved adapters are merged, unless the trained model has them too and would round differently.
-            lora = saved.provider.lora if is_start and model.lora else None
+            lora = saved.provider.lora if saved and is_start and model.lora else None
             provider = _with(provider, lora=lora, freeze=[])
         is_base = is_start and model.lora is not None and lora is None and _keeps_buffers(model)
         # Copied and not validated anew, since some keys go with the other model.
         sections = {
             "model": provider,
+            "seed": config.seed + (saved is None),
             "parallel": config.parallel.model_copy(update={} if is_start else {"layers_per_stage": None}),
             "train": config.train.model_copy(
                 update={"preference": None, "distill": None, "recompute": "none"}
@@ -55,6 +58,10 @@ class FrozenSource:
             "optimizer": type(config.optimizer)(name="sgd"),
         }
         return cls(saved, config.model_copy(update=sections), is_base)
+
+    def is_foreign(self, run: Config) -> bool:
+        """Whether it is a saved model other than the one that the run began from."""
+        return self.saved is not None and self.saved.name != run.model.init_from
 
     def check(self, run: Config, world_size: int) -> None:
         """Refuse a layout that can't split it, and a vocabulary that is not the run's."""
@@ -67,7 +74,7 @@ class FrozenSource:
                 raise UserError(
                     f"It has {provider.max_positions} positions, and data.seq_length={data.seq_length}."
                 )
-            if self.saved.name != run.model.init_from and data.tokenizer and (own := self.saved.tokenizer()):
+            if self.is_foreign(run) and self.saved and data.tokenizer and (own := self.saved.tokenizer()):
                 _check_tokenizers(own, data.tokenizer)
 
 
