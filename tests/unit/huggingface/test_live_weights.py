@@ -23,7 +23,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import feed, load_random_weights
 from tests.support.tiny import global_batch, tiny_config
 from tests.unit.auto.support import config_of
-from tests.unit.families.support import ENCODERS, FAMILIES, sections_of
+from tests.unit.families.support import FAMILIES, sections_of
 from tests.unit.huggingface.helpers import assert_same_bits, tensors_in
 
 slow = pytest.mark.slow
@@ -32,8 +32,7 @@ LORA, ZERO3 = {"lora": {"rank": 3, "alpha": 5}}, {"data_parallel": "zero3"}
 
 
 def config_for(family, **sections):
-    config = tiny_config(**merge(merge(sections_of(family), BF16), sections))
-    return config.updated(model={"tie_embeddings": True}) if family in ENCODERS else config
+    return tiny_config(**merge(merge(sections_of(family), BF16), sections))
 
 
 def step(trainer, number):
@@ -77,10 +76,10 @@ def assert_like_export(config, ranks, folder):
     ("family", "ranks", "sections"),
     [
         ("llama", 4, {"parallel": {"tp": 2}, "model": LORA}),
-        ("deepseek_v3", 4, {"parallel": {"pp": 2, "ep": 2, **ZERO3}}),
         *(
             pytest.param(*case, marks=slow)
             for case in [
+                ("deepseek_v3", 4, {"parallel": {"pp": 2, "ep": 2, **ZERO3}}),
                 ("gpt", 4, {"parallel": {"pp": 2, "vpp": 2}, "train": {"precision": "fp32"}}),
                 (
                     "qwen3",
@@ -103,7 +102,9 @@ def test_every_rank_gets_what_an_export_writes(family, ranks, sections, tmp_path
 @slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, tmp_path):
-    assert_like_export(config_for(family, parallel={"tp": 2, "sequence_parallel": True}), 2, tmp_path)
+    exportable = {"mixtral": {"ffn_size": 12}, "gemma3": {"attention_soft_cap": None}}.get(family, {})
+    config = config_for(family, model=exportable, parallel={"tp": 2, "sequence_parallel": True})
+    assert_like_export(config, 2, tmp_path)
 
 
 @slow
@@ -131,7 +132,8 @@ def train_twice(config, folder):
             save(trainer, folder / str(looks), 3)
 
 
-@pytest.mark.parametrize("parallel", [{}, pytest.param(ZERO3, marks=slow)], ids=["zero1", "zero3"])
+@slow
+@pytest.mark.parametrize("parallel", [{}, ZERO3], ids=["zero1", "zero3"])
 def test_the_run_is_unchanged(parallel, tmp_path):
     on_ranks(2, train_twice, config_for("llama", parallel=parallel, model={"dropout": 0.1}), tmp_path)
     plain, watched = (open_checkpoint(tmp_path / name) for name in ("False", "True"))

@@ -9,8 +9,7 @@ from tests.unit.megatron.unbroken import ENGINE, FLAT, TP
 def test_an_average_of_megatrons_checkpoints_is_of_their_masters(unbroken, tmp_path, capsys):
     run = unbroken("bf16")
     inputs = [
-        run.write(tmp_path / name, f"{ENGINE} {FLAT} {flags}")
-        for name, flags in (("a", TP), ("b", ""))
+        run.write(tmp_path / name, f"{ENGINE} {FLAT} {flags}") for name, flags in (("a", TP), ("b", ""))
     ]
     megaloom(capsys, "average", *inputs, "--output", tmp_path / "mean")
     found, masters = Checkpoint(tmp_path / "mean").weights, run.saved.weights
