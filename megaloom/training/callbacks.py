@@ -1,6 +1,6 @@
 """How other code follows a run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
@@ -11,6 +11,7 @@ from megaloom.core.errors import UserError
 from megaloom.training.config.schema import Config
 from megaloom.training.inference.live import LiveModel
 from megaloom.training.inference.sampling import Sampling
+from megaloom.training.inference.weights import huggingface_weights
 
 Row = dict[str, float]
 
@@ -92,6 +93,11 @@ class Run:
         assert self._model is not None
         sampling = Sampling(max_new_tokens, temperature, top_p, seed)
         return self._model.generate(prompts, sampling, stop_at, batch_size, self.step)
+
+    def huggingface_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of an export, whole and one at a time, for an inference engine. Every rank must iterate."""
+        assert self._model is not None
+        return huggingface_weights(self._model.trainer)
 
     def announce(self, text: str) -> None:
         """Print a line once, however many ranks call this."""

@@ -106,7 +106,7 @@ class _Loop:
         stack.enter_context(folder.locked(state.host, config.checkpoint.resume_from))
         start = load_start(trainer, folder)
         check_start(config, start, state.dp.size)
-        inputs = settle(config, start.checkpoint, state.host)
+        inputs = settle(config, start.checkpoint, state.host, trainer.frozen_model)
         if inputs.config is not config:
             self._datasets = open_datasets(inputs.config)
         self._loader = stack.enter_context(closing(_open_loader(trainer, self._datasets, start)))

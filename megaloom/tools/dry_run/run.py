@@ -17,6 +17,7 @@ from megaloom.core.comm.group import DRY_RUN_BACKEND
 from megaloom.core.costs.memory import storage_bytes
 from megaloom.core.costs.meta_kernels import kernels_of
 from megaloom.core.costs.observer import describe_failure
+from megaloom.core.data_parallel.bucket import Bucket
 from megaloom.core.errors import UserError
 from megaloom.core.rank_grid import Layout
 from megaloom.core.torch_private import FakeStore, create_fake_pg
@@ -98,8 +99,7 @@ def _step(config: Config, batch: Any, stages: list[range], microbatches: int) ->
     try:
         with TrafficObserver(Traffic(state)) as observer:
             trainer = Trainer(config, state)
-            buckets = trainer.optimizer.buckets
-            observer.memory.watch_resizing(bucket.values for bucket in buckets.all_buckets)
+            observer.memory.watch_resizing(bucket.values for bucket in _all_buckets(trainer))
             # The optimizer makes its state on first use, and every later step has to live with that.
             trainer.optimizer.step()
             gc.collect()  # Other ranks' stages were built with no storage, but here they would count.
@@ -115,11 +115,17 @@ def _step(config: Config, batch: Any, stages: list[range], microbatches: int) ->
     return report, sum(math.prod(spec.shape) for spec in trainer.model.specs.values())
 
 
+def _all_buckets(trainer: Trainer) -> list[Bucket]:
+    owners = trainer.optimizer.buckets, trainer.frozen_model and trainer.frozen_model.buckets
+    return [bucket for owner in owners if owner for bucket in owner.all_buckets]
+
+
 def _footprint(trainer: Trainer, peak: int) -> Footprint:
     buckets, moments = trainer.optimizer.buckets, trainer.optimizer.optimizer.state.values()
-    in_buckets = {parameter for bucket in buckets.all_buckets for parameter in bucket.spans}
-    frozen = [parameter for parameter in trainer.model.parameters.values() if parameter not in in_buckets]
-    weights = storage_bytes([*frozen, *(bucket.owned_values for bucket in buckets.all_buckets)])
+    in_buckets = {parameter for bucket in _all_buckets(trainer) for parameter in bucket.spans}
+    models = [trainer.model, *([trainer.frozen_model.model] if trainer.frozen_model else [])]
+    frozen = [each for model in models for each in model.parameters.values() if each not in in_buckets]
+    weights = storage_bytes([*frozen, *(bucket.owned_values for bucket in _all_buckets(trainer))])
     gradients = storage_bytes(bucket.owned_gradients for bucket in buckets.buckets)
     masters = [bucket.masters for bucket in buckets.buckets if bucket.masters is not bucket.owned_values]
     optimizer = storage_bytes([*masters, *(tensor for state in moments for tensor in state.values())])

@@ -2,14 +2,13 @@
 
 import math
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from megaloom.core.rank_grid import Layout
 from megaloom.core.sharding import is_declared, spec_of
 from megaloom.models.building import build_stage, whole_model_plan
-from megaloom.models.provider import ModelProvider
 from megaloom.training.config.schema import Config
 from megaloom.training.criterion import criterion_of
 from megaloom.training.footprint.parameters import ByGroup, optimizer_shards
@@ -26,7 +25,7 @@ class _Sizes(NamedTuple):
     hidden: int
 
 
-_known: WeakKeyDictionary[ModelProvider, dict[str, _Sizes]] = WeakKeyDictionary()
+_known = WeakIdKeyDictionary()
 
 
 def frozen_elements(config: Config, layout: Layout) -> tuple[float, float]:

@@ -30,8 +30,8 @@ class FrozenModel:
         """All ranks must call this."""
         self._trained, self._pp_rank = trained.stages, state.pp.rank
         self.buckets: DataParallel | None = None
-        self.fingerprint: str | None = None
-        """Of weights that no checkpoint of the run holds."""
+        self.fingerprints: dict[str, str] = {}
+        """Of weights that no checkpoint of the run holds, by their name."""
         config = source.config
         with blaming(run):
             if source.is_base:
@@ -62,7 +62,7 @@ class FrozenModel:
         if saved is not None and state.device.type != "meta":
             saved.load_into(self.model, optimizer, state, vocab_size=source.config.model.vocab_size)
             weights = saved.weights(parameter_shapes(saved.provider), state.host)
-            self.fingerprint = on_first_rank(lambda: fingerprint(weights), state.host)
+            self.fingerprints[saved.name] = on_first_rank(lambda: fingerprint(weights), state.host)
 
 
 def _without_adapters(config: Config, trained: LocalModel[Any]) -> dict[int, Stage]:

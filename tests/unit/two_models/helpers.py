@@ -35,7 +35,7 @@ def write_pairs(path, pairs=PAIRS):
 def preference_config(source, folder, preference, pack=True, **sections):
     """Its one step reads each of `PAIRS` once, with or without packing."""
     data = {"preferences": write_pairs(folder / "pairs.jsonl"), "seq_length": 64, "split": 100, "pack": pack}
-    train = {"steps": 1, "global_batch_size": 3 if pack else 5, "preference": preference}
+    train = {"steps": 1, "global_batch_size": 2 if pack else 5, "preference": preference}
     config = config_from(source, run_dir=folder / "run", data=data, train=train, optimizer=SGD)
     return config.updated(**sections)
 

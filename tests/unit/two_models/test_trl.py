@@ -3,7 +3,11 @@
 import pytest
 import torch
 
-from tests.unit.huggingface.helpers import saved, tiny_llama
+from megaloom import pretrain
+from megaloom.tools.export import export_adapter
+from megaloom.training.saved_models import open_saved_model
+from tests.support.ranks import on_ranks
+from tests.unit.huggingface.helpers import saved, tensors_in, tiny_llama
 from tests.unit.two_models.helpers import PAIRS, assert_stepped_down, one_step, preference_config, shaken
 
 pytestmark = pytest.mark.slow
@@ -15,7 +19,7 @@ def their_step(loss, model, reference, folder):
     from transformers import AutoTokenizer
     from trl.experimental import cpo
 
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, split_special_tokens=False)
     tokenizer.pad_token = tokenizer.eos_token
     common = {"output_dir": str(folder / "trl"), "use_cpu": True, "bf16": False, "report_to": [], "beta": 0.3}
     common |= {"gradient_checkpointing": False}
@@ -47,19 +51,13 @@ def test_loss_metrics_and_gradients_are_trls(loss, pack, tmp_path):
 def test_with_lora_the_reference_is_the_model_without_its_adapters(tmp_path):
     import peft
 
-    from megaloom import pretrain
-    from megaloom.tools.export import export
-    from megaloom.training.saved_models import open_saved_model
-    from tests.support.ranks import on_ranks
-    from tests.unit.huggingface.helpers import tensors_in
-
     model = tiny_llama()
     source = saved(model, tmp_path / "model")
     lora = {"rank": 2, "targets": ["*.attention.output", "*.mlp.down"]}
     config = preference_config(source, tmp_path, {"beta": 0.3}, model={"lora": lora}, train={"steps": 2})
     for step in (1, 2):
         [row] = on_ranks(1, pretrain, config.updated(train={"stop_at_step": step}))
-        export(open_saved_model(str(config.run_dir)), tmp_path / f"step{step}", adapter=True)
+        export_adapter(open_saved_model(str(config.run_dir)), tmp_path / f"step{step}")
     adapted = peft.PeftModel.from_pretrained(model, tmp_path / "step1", is_trainable=True)
     # TRL would take loaded adapters for a part of the reference.
     expected = their_step("dpo", adapted, tiny_llama(), source)
