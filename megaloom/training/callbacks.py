@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from types import MappingProxyType
+from typing import Any
 
 from torch import nn
 
@@ -74,6 +75,9 @@ class Run:
         self._step, self._logs_step = self._step + 1, False
         return self._step
 
+    def _go_back(self, step: int) -> None:
+        self._step, self._logs_step = step, False
+
 
 class Callback:
     """Override what you need. Every method is called on every rank, and an exception ends the run."""
@@ -93,8 +97,18 @@ class Callback:
     def on_evaluation(self, run: Run, split: str, metrics: Row) -> None:
         """Follows `on_log`, once for each `split`, which is `valid` or `test`."""
 
+    def on_rollback(self, run: Run) -> None:
+        """`train.rollback` has gone back to the checkpoint of `run.step`, and loaded the callbacks' states from it."""
+
     def on_end(self, run: Run) -> None:
         """The run has finished or paused, and its checkpoint is on disk."""
 
     def close(self) -> None:
         """Release what `on_start` opened. This is also called after an error, so it must not wait for ranks."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What each checkpoint keeps of this callback: values that fit JSON, tuples, sets, arrays and tensors."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take that back, with its tensors on the CPU. It comes before `on_start`, and before `on_rollback`."""

@@ -11,14 +11,15 @@ from megaloom.core.errors import RankFailed, UserError
 from megaloom.core.pipeline.executor import Timed
 from megaloom.core.state import ParallelState
 from megaloom.data.datasets import Datasets
+from megaloom.data.iterables import is_iterable
 from megaloom.data.loader import TrainLoader
 from megaloom.models.provider import ModelProvider
 from megaloom.training.callbacks import Callback, Row, Run
-from megaloom.training.config.lengths import step_ranges
 from megaloom.training.config.schema import Config, with_provider
 from megaloom.training.datasets import open_datasets
 from megaloom.training.evaluation import evaluate
 from megaloom.training.job import joined
+from megaloom.training.monitor.divergence import Divergence
 from megaloom.training.monitor.drift import DriftCheck
 from megaloom.training.monitor.garbage import GarbageCollection
 from megaloom.training.monitor.history import History, logged_part
@@ -27,12 +28,14 @@ from megaloom.training.monitor.meter import Meter, Stopwatch, source_metrics
 from megaloom.training.monitor.profiling import with_phase_names
 from megaloom.training.monitor.slow_ranks import SlowRanks
 from megaloom.training.monitor.watchdog import watching
+from megaloom.training.run.callback_states import CallbackStates
 from megaloom.training.run.checkpointing import Checkpointing, is_regular_save
 from megaloom.training.run.data_history import Stretch
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.inputs import check_same_sources, settle
 from megaloom.training.run.resume import Start, load_start
-from megaloom.training.run.start_checks import check_outputs, check_start
+from megaloom.training.run.rollback import Rollback
+from megaloom.training.run.start_checks import check_can_read_again, check_outputs, check_start
 from megaloom.training.run.stopping import StopRequests, catching_signals
 from megaloom.training.step import StepResult, Trainer
 
@@ -74,15 +77,19 @@ class _Loop:
                 timed, batch_size = self._before_step(step)
                 result = self._trainer.train_step(step, self._loader, timed, batch_size)
                 self._after_step(result)
-                if run.logs_step:
+                if run.logs_step and not self._history.divergence():
                     row = self._measure(step, result, batch_size)
                     self._log(row, self._evaluate(step))
             if self._would_save_failing_weights(step):
                 continue
             decision = checkpointing.decide(step)
-            if decision.saves:
+            if (run.logs_step or decision.saves) and (divergence := self._history.divergence()):
+                self._roll_back(divergence)
+                decision = checkpointing.decide(run.step)
+            elif decision.saves:
                 checkpointing.save(step, self.row | self._history.carried())
         checkpointing.finish(run.step, decision)
+        self._rollback.note_end(run.step)
         self._trainer.optimizer.await_parameters()
         for callback in self._callbacks:
             callback.on_end(run)
@@ -108,11 +115,16 @@ class _Loop:
         inputs = settle(config, start.checkpoint, state.host)
         if inputs.config is not config:
             self._datasets = open_datasets(inputs.config)
-        self._loader = stack.enter_context(closing(_open_loader(trainer, self._datasets, start)))
+        check_can_read_again(inputs.config, self._datasets.train)
+        self._loader, self._data_config = _open_loader(trainer, self._datasets, start), inputs.config
+        stack.callback(lambda: self._loader.close())  # A rollback opens another.
         check_same_sources(self._loader.state_dict(), state.host)
+        self._rollback = Rollback(trainer, folder, start, self._loader.state_dict())
+        self._states = CallbackStates(callbacks, loggers or (), state)
+        self._states.load(start.checkpoint)
         stack.enter_context(catching_signals(self.stop.note_signal))
-        self._checkpointing = Checkpointing(trainer, self._loader, folder, self.stop, inputs)
-        stack.enter_context(closing(self._checkpointing)).begin(start)
+        self._checkpointing = Checkpointing(trainer, folder, self.stop, inputs, self._rollback, self._states)
+        stack.enter_context(closing(self._checkpointing)).begin(start, self._loader)
 
         place = state.world.rank, state.world.size
         run = self._run = Run(config, *place, trainer.model.stages, start.step, trainer)
@@ -121,16 +133,25 @@ class _Loop:
         for callback in self._callbacks:
             callback.on_start(run)
             stack.callback(callback.close)
-        self._meter, self._stopwatch = Meter(trainer, self._loader), Stopwatch(state)
-        self._batches, self._skipped = train.batches, step_ranges(train.skip_data)
-        self._history, self.row = History(trainer, run, start.row), logged_part(start.row)
+        if config.checkpoint.save:
+            self._states.check(may_go_back=train.rollback is not None and start.checkpoint is not None)
+        if train.rollback is not None and start.checkpoint is None:
+            self._checkpointing.save(0, {})  # A divergence may come before any other save.
+        self._batches = train.batches
+        self._measure_from(start)
 
     @property
     def is_finished(self) -> bool:
         return self._run.step >= self._train.steps
 
+    def _measure_from(self, start: Start) -> None:
+        trainer = self._trainer
+        self._meter, self._stopwatch = Meter(trainer, self._loader), Stopwatch(trainer.state)
+        self._history = History(trainer, self._run, start.row, self._rollback.watch)
+        self.row = logged_part(start.row)
+
     def _skips_data(self, step: int) -> bool:
-        if skips := any(step in steps for steps in self._skipped):
+        if skips := self._rollback.skips(step):
             with self._meter.paused():
                 self._loader.skip(len(self._batches.samples_of(step)))
         return skips
@@ -182,8 +203,30 @@ class _Loop:
         ends = step in (self._train.steps, self._train.stop_at_step)
         if not (ends or is_regular_save(self._run.config, step)) or self._history.check() < 2 or ends:
             return False
+        if self._history.divergence():  # The rollback takes the save's place.
+            return False
         self._run.announce(f"step {step}: not saved, since the last gradients were not finite")
         return True
+
+    def _roll_back(self, divergence: Divergence) -> None:
+        """What a new job would do to resume, in these processes."""
+        run, checkpointing, rollback = self._run, self._checkpointing, self._rollback
+        checkpointing.settle()
+        record = rollback.decide(divergence)
+        if (reason := rollback.reason_to_give_up(record)) is not None:
+            checkpointing.give_up(record.to_step, reason)
+        start = rollback.reload(record)
+        self._loader.close()
+        if is_iterable(self._datasets.train):
+            self._datasets = open_datasets(self._data_config)
+        self._loader = _open_loader(self._trainer, self._datasets, start)
+        checkpointing.go_back(start, self._loader)
+        run._go_back(start.step)
+        run.announce(rollback.news)
+        self._states.load(start.checkpoint)
+        for callback in self._callbacks:
+            callback.on_rollback(run)
+        self._measure_from(start)
 
 
 def _upkeep(trainer: Trainer) -> Iterator[Callback]:

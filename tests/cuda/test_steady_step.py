@@ -70,6 +70,7 @@ QUIET = {
     "packed-fp32": (1, "fp32", "torch", PACKED_CORPUS),
     "fp8": (1, "fp8", "torch", {}),
     "upkeep": (2, "bf16", "torch", {"train": {"gc_interval": 1, "checksum_interval": 4}}),
+    "rollback": (1, "bf16", "torch", {"train": {"rollback": {"limit": 1}}}),
     "transformer-engine": (1, "fp8", "transformer_engine", PACKED_CORPUS),
     "apex": (1, "fp16", "apex", {}),
     "window": (1, "bf16", "torch", {"model": FAMILIES["mistral"]}),

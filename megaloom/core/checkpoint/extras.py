@@ -38,10 +38,10 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def pack(extras: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """A copy of `extras` as JSON for the index, and the files to attach."""
+def pack(extras: Mapping[str, Any], name: str = "extras") -> tuple[dict[str, Any], dict[str, bytes]]:
+    """A copy of `extras` as JSON for the index, and the files to attach. An error calls them `name`."""
     tensors: dict[str, Tensor] = {}
-    text = json.dumps(_encode(dict(extras), tensors, "extras"))
+    text = json.dumps(_encode(dict(extras), tensors, name))
     return json.loads(text), {TENSORS_FILE: safetensors.torch.save(tensors)} if TYPE in text else {}
 
 
@@ -56,7 +56,10 @@ def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
         return {TYPE: name, "value": content}
 
     def members() -> list[Any]:
-        return [_encode(member, tensors, f"{where}[{index}]") for index, member in enumerate(value)]
+        ordered = (
+            sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+        )  # Alike on all ranks.
+        return [_encode(member, tensors, f"{where}[{index}]") for index, member in enumerate(ordered)]
 
     if isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in DTYPES.values():
         name = str(len(tensors))

@@ -87,11 +87,12 @@ class Saver:
         config: Mapping[str, Any] | None = None,
         extras: Mapping[str, Any] | None = None,
         attachments: Mapping[str, bytes] | None = None,
+        sound: int | None = None,
     ) -> Place:
         """Copy the state and return. The path that this gives is a checkpoint once the save has been committed.
 
         `config` must fit JSON, `extras` may also hold tuples, tensors and the like, and `attachments` are
-        files by relative path. Of these three, the first rank's are saved.
+        files by relative path. Of these three, the first rank's are saved. `sound` is as in `remove_old`.
         """
         self.wait()
         host = self._state.host
@@ -124,7 +125,7 @@ class Saver:
             if receipts.is_collector(host.rank, level):
                 self._tasks.append(start(self._relay, draft, level))
         if host.rank == 0:
-            self._tasks.append(start(self._commit, draft, notes, attached))
+            self._tasks.append(start(self._commit, draft, notes, attached, sound))
         atexit.register(self.close)
         return draft.target
 
@@ -195,7 +196,9 @@ class Saver:
             contents = self._collect(draft, level)
             receipts.pass_on(contents, draft.folder, self._state.host.rank, level, draft.mailbox)
 
-    def _commit(self, draft: Draft, notes: dict[str, Any], attachments: dict[str, bytes]) -> None:
+    def _commit(
+        self, draft: Draft, notes: dict[str, Any], attachments: dict[str, bytes], sound: int | None
+    ) -> None:
         step = self._step
         with files.writing(self._folder):
             parts = [self._collect(draft, self._levels - 1), _attach(draft.folder, attachments)]
@@ -207,7 +210,7 @@ class Saver:
                 print(f"{self._folder} answers again, and step {step} is saved.", flush=True)
             self._after_commit(step)
             if self._keep is not None:
-                store.remove_old(self._folder, step, self._keep, self._keep_every)
+                store.remove_old(self._folder, step, self._keep, self._keep_every, sound)
 
     def _index(self, contents: Contents, notes: dict[str, Any]) -> Index:
         """Refuses to describe anything less than the whole model."""

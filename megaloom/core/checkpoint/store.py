@@ -151,16 +151,25 @@ def set_aside(paths: Sequence[Place], reason: str) -> Place:
 
 
 def is_milestone(step: int, keep_every: int | None) -> bool:
-    return keep_every is not None and step % keep_every == 0
+    return keep_every is not None and step > 0 and step % keep_every == 0
 
 
-def remove_old(folder: Place, newest: int, keep: int, keep_every: int | None) -> None:
-    """Of the checkpoints up to step `newest`, leave the last `keep`, the milestones and the marked ones."""
+def remove_old(
+    folder: Place, newest: int, keep: int, keep_every: int | None, sound: int | None = None
+) -> None:
+    """Of the checkpoints up to step `newest`, leave the last `keep`, the milestones and the marked ones.
+
+    Given the last step that is known to be `sound`, also leave the newest up to that, and the one after it. Without
+    the second, none would last until it could take the place of the first.
+    """
     saved = saved_steps(folder)
+    needed = []
+    if sound is not None:
+        needed = [step for step in saved if step <= sound][:1] + [step for step in saved if step > sound][-1:]
     for step in [step for step in saved if step <= newest][keep:]:
         path = saved[step]
         # A file of the user's, such as an export or `KEEP`, keeps the checkpoint that it is in.
-        if is_milestone(step, keep_every) or _is_link(path):
+        if step in needed or is_milestone(step, keep_every) or _is_link(path):
             continue
         if not all(OWN_FILE.fullmatch(file.name) for file in _children(path)):
             continue

@@ -95,6 +95,14 @@ class DistributedOptimizer:
     def load_states(self, states: States) -> None:
         self.optimizer.state.update({master: state for master, state in states.items() if state})
 
+    def forget_states(self) -> None:
+        """As if it had never stepped. That also makes room for the states that are to be loaded."""
+        self.settle()
+        self.optimizer.state.clear()
+        self._zero_momentum()
+        if self.loss_scale is not None:
+            self.loss_scale.reset()
+
     def groups_by_master(self) -> dict[Tensor, dict[str, Any]]:
         return {master: group for group in self.optimizer.param_groups for master in group["params"]}
 
@@ -137,6 +145,10 @@ class DistributedOptimizer:
             group["params"] = [self.shards[group["params"][index]].master for index in kept]
             if "param_names" in group:
                 group["param_names"] = [group["param_names"][index] for index in kept]
+        self._zero_momentum()
+
+    def _zero_momentum(self) -> None:
+        for group in self.optimizer.param_groups:
             if isinstance(self.optimizer, torch.optim.SGD) and group["momentum"] and group["fused"]:
                 # Fused SGD would leave these uninitialised if its first step were skipped.
                 for master in group["params"]:

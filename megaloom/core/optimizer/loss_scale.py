@@ -10,7 +10,11 @@ class LossScale:
     def __init__(self, device: torch.device, initial: float = 2.0**16, window: int = 1000) -> None:
         self.value = torch.full((), initial, dtype=torch.float32, device=device)
         self.good_steps = torch.zeros((), dtype=torch.int64, device=device)
-        self._window = window
+        self._initial, self._window = initial, window
+
+    def reset(self) -> None:
+        self.value.fill_(self._initial)
+        self.good_steps.zero_()
 
     def update(self, overflowed: Tensor) -> None:
         good_steps = torch.where(overflowed, 0, self.good_steps + 1)

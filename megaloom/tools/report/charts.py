@@ -95,6 +95,9 @@ def _curves(runs: Sequence[ReportedRun], key: str) -> go.Figure:
                     line={"color": colour, "width": 1.6},
                     marker={"color": colour, "size": 8, "line": {"color": "white", "width": 1}},
                 )
+        for rollback in run.rollbacks if key == "loss" else ():
+            edges = rollback.skip_first - 0.5, rollback.skip_last + 0.5
+            figure.add_vrect(*edges, fillcolor=colour, opacity=0.15, line_width=0, layer="below")
     starts_at_zero = not key.startswith("loss")
     figure.update_yaxes(exponentformat="e" if key == "lr" else "SI")
     figure.update_yaxes(rangemode="tozero" if starts_at_zero else "normal", tickformat=".1%" * (key == "mfu"))

@@ -14,6 +14,7 @@ from megaloom.core.errors import UserError
 from megaloom.data.text_encoding import read_text
 from megaloom.tools.report.metrics import Row, read_metrics
 from megaloom.training.config.config_file import read_yaml
+from megaloom.training.run.rollback_record import RollbackRecord, read_records
 
 NOT_SET = "(not set)"
 
@@ -52,6 +53,7 @@ class ReportedRun:
     config: dict[str, str]
     """By dotted key."""
     timeline: Timeline | None
+    rollbacks: Sequence[RollbackRecord] = ()
 
     def series(self, key: str) -> tuple[list[float], list[float]]:
         """The steps at which a metric was logged, and its values."""
@@ -104,7 +106,11 @@ def _read_run(folder: Path, name: str) -> ReportedRun:
     if not (rows := read_metrics(metrics)):
         raise UserError(f"{metrics} has no rows yet. Wait for the run's first logged step.")
     settings = dict(_flattened(read_yaml(config))) if config.exists() else {}
-    return ReportedRun(name, rows, settings, _read_timeline(timeline) if timeline.exists() else None)
+    record = folder / "rollbacks.jsonl"
+    rollbacks = read_records(read_text(record).splitlines(), record) if record.exists() else []
+    return ReportedRun(
+        name, rows, settings, _read_timeline(timeline) if timeline.exists() else None, rollbacks
+    )
 
 
 def _read_timeline(path: Path) -> Timeline:

@@ -92,6 +92,10 @@ def check_run(config: Config, world_size: int) -> None:
     parallel, train, model = config.parallel, config.train, config.model
     model.check_tensor_parallel(parallel.tp)
     model.check_run(parallel, config.data)
+    if train.rollback is not None and not config.checkpoint.save:
+        raise UserError(
+            "train.rollback needs checkpoints to go back to, but checkpoint.save=false. Remove one of them."
+        )
     _check_experts(config)
     _check_context(config)
     dp = parallel.layout(world_size).dp

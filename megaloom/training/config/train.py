@@ -70,6 +70,7 @@ class RollbackConfig(Section):
     limit: PositiveInt = 3
     """Give up after so many rollbacks at one place. Setting any of these keys turns rollback on."""
     skip_steps: NonNegativeInt = 10
+    """Besides the bad steps, pass over the data of so many before them, since the cause often comes first."""
 
 
 class TrainConfig(Section):
@@ -112,7 +113,7 @@ class TrainConfig(Section):
     loss_scale_window: PositiveInt = 1000
     """For fp16: the good steps after which the scale doubles."""
     max_skipped_steps: PositiveInt = 50
-    """Stop after this many steps in a row were skipped for a non-finite gradient."""
+    """Stop after this many steps in a row were skipped for a non-finite gradient. With `rollback`, roll back."""
     skip_data: str | None = None
     """Steps, as in `100-110,250`, that pass over their samples and train nothing."""
     rollback: RollbackConfig | None = None

@@ -25,7 +25,7 @@ _LOADER = f"{_OURS}data/loader.py"
 _PYTHON = f"{sysconfig.get_path('stdlib')}/"
 _FRAMES_SHOWN = 4
 
-_steps_begun = 0
+_steps_begun = _steps_at_restart = 0
 
 
 class Doing(StrEnum):
@@ -55,6 +55,12 @@ def note_step() -> None:
     _steps_begun += 1
 
 
+def note_restart() -> None:
+    """What follows may take as long as a job's start."""
+    global _steps_at_restart
+    _steps_at_restart = _steps_begun
+
+
 class Observer:
     """Observes the thread that makes it."""
 
@@ -72,7 +78,8 @@ class Observer:
         else:
             stack = self._stack()
             files = [file for file, _, _ in stack]
-            doing = classify(files, _steps_begun - self._steps_before, bool(blocked_at))
+            step = _steps_begun - max(self._steps_before, _steps_at_restart)
+            doing = classify(files, step, bool(blocked_at))
         if self._last != (doing, blocked_at):
             self._changes, self._last = self._changes + 1, (doing, blocked_at)
         return Activity(self._changes, doing, _describe(stack))

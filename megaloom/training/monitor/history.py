@@ -11,6 +11,7 @@ from megaloom.core import comm
 from megaloom.core.errors import UserError
 from megaloom.training.callbacks import Row, Run
 from megaloom.training.losses import loss_metrics
+from megaloom.training.monitor.divergence import Divergence, LossWatch
 from megaloom.training.step import StepResult, Trainer
 
 _CARRIED = "carried/"
@@ -22,8 +23,9 @@ _LEAST_DEVIATION = 0.005  # Of the loss. Where it is very smooth, a small rise i
 class History:
     """All ranks must make the same calls, and they reach the same verdicts."""
 
-    def __init__(self, trainer: Trainer, run: Run, saved: Row) -> None:
-        """`saved` is the row from the checkpoint."""
+    def __init__(self, trainer: Trainer, run: Run, saved: Row, watch: LossWatch | None) -> None:
+        """`saved` is the row from the checkpoint. `watch` hears of every step."""
+        self._watch = watch
         self._run, self._world, self._weights = run, trainer.state.world, trainer.provider.loss_weights()
         self._waiting: list[tuple[int, Tensor, Tensor]] = []
         self._counts: Counter[str] = Counter()
@@ -50,13 +52,20 @@ class History:
         """Stop a run that only skips steps, or else say how many it has just skipped. This waits for the device."""
         self._read()
         in_a_row, limit = int(self._in_a_row), self._run.config.train.max_skipped_steps
-        if in_a_row >= limit:
+        if in_a_row >= limit and self.divergence() is None:
             raise UserError(
                 f"The gradient was not finite in the {in_a_row} steps up to step {self._run.step}, and "
                 f"train.max_skipped_steps={limit}. Roll back with checkpoint.resume_from, and lower optimizer.lr "
                 "or leave these steps out with train.skip_data."
             )
         return in_a_row
+
+    def divergence(self) -> Divergence | None:
+        """Under `train.rollback`, this waits for the device."""
+        if self._watch is None:
+            return None
+        self._read()
+        return self._watch.divergence
 
     def carried(self) -> dict[str, Any]:
         """What to save beside the last row. Only a save reads the tensor in it."""
@@ -72,6 +81,8 @@ class History:
         for step, values, norm in zip(steps, losses.tolist(), torch.stack(norms).tolist(), strict=True):
             means = dict(zip(self._weights, values, strict=True))
             loss, usual = loss_metrics(means, self._weights)["loss"], self._usual["mean"]
+            if self._watch is not None:
+                self._watch.note(step, loss, norm)
             if not math.isfinite(norm):
                 self._counts["skipped_steps"] += 1
             if not math.isfinite(loss):

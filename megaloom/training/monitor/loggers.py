@@ -57,6 +57,9 @@ class Guarded(Callback):
     def on_evaluation(self, run: Run, split: str, metrics: Row) -> None:
         self._try("on_evaluation", run, split, dict(metrics))
 
+    def on_rollback(self, run: Run) -> None:
+        self._try("on_rollback", run)
+
     def on_end(self, run: Run) -> None:
         self._try("on_end", run)
 
@@ -101,6 +104,10 @@ class TensorBoard(Callback):
         for key, value in row.items():
             if key != "step":
                 self._writer.add_scalar(key, value, run.step)
+
+    def on_rollback(self, run: Run) -> None:
+        self.close()
+        self.on_start(run)
 
     def close(self) -> None:
         self._writer.close()

@@ -39,6 +39,9 @@ class Profiler(Callback):
             if not self._is_chosen(run.step + 1):
                 self._write(run)
 
+    def on_rollback(self, run: Run) -> None:
+        self._write(run)
+
     def on_end(self, run: Run) -> None:
         self._write(run)
 

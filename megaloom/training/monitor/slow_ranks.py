@@ -56,6 +56,9 @@ class SlowRanks(Callback):
                 f"of its peers {usual}.{others}"
             )
 
+    def on_rollback(self, run: Run) -> None:
+        self._marks, self._next_step = [], 0
+
     def close(self) -> None:
         comm.Work.on_wait = None
 

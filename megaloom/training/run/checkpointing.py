@@ -5,22 +5,26 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from megaloom.core import hub
+from megaloom.core.checkpoint import store
 from megaloom.core.checkpoint.saver import Saver
 from megaloom.core.checkpoint.together import on_first_rank
 from megaloom.core.comm import timeouts
 from megaloom.core.errors import UserError
+from megaloom.core.files import writing
 from megaloom.data.loader import TrainLoader
 from megaloom.training.callbacks import Row
 from megaloom.training.config.schema import Config
 from megaloom.training.monitor import activity
 from megaloom.training.monitor.loggers import finite_or_null
 from megaloom.training.run import data_history, resume
+from megaloom.training.run.callback_states import CallbackStates
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.inputs import RunInputs, check_conversations
 from megaloom.training.run.mirror import STATUS
+from megaloom.training.run.rollback import Rollback
 from megaloom.training.run.stopping import STOP_FILE, STOP_REASONS, StopRequests, Vote
 from megaloom.training.step import Trainer
 
@@ -43,9 +47,16 @@ class Checkpointing:
     """All ranks must make the same calls. Clocks, files and signals count only once they have been voted on."""
 
     def __init__(
-        self, trainer: Trainer, loader: TrainLoader, folder: RunFolder, stop: StopRequests, inputs: RunInputs
+        self,
+        trainer: Trainer,
+        folder: RunFolder,
+        stop: StopRequests,
+        inputs: RunInputs,
+        rollback: Rollback,
+        callbacks: CallbackStates,
     ) -> None:
-        self._trainer, self._loader, self._folder, self._stop = trainer, loader, folder, stop
+        self._trainer, self._folder, self._stop = trainer, folder, stop
+        self._rollback, self._callbacks = rollback, callbacks
         self._config, self._host = trainer.config, trainer.state.host
         self._saver = Saver(
             folder.checkpoints,
@@ -62,12 +73,45 @@ class Checkpointing:
         self._saved_at = time.monotonic()
         self._vote: Vote | None = None
 
-    def begin(self, start: resume.Start) -> None:
+    def begin(self, start: resume.Start, loader: TrainLoader) -> None:
         """Take over the folder. Whatever might refuse the resume must have come before this."""
+        self._loader = loader
         on_first_rank(lambda: self._prepare_folder(start), self._host)
-        if start.is_foreign:  # From now on the run must not depend on a folder that is not its own.
-            self.save(start.step, start.row)
+        if start.is_foreign and start.checkpoint is not None:
+            # From now on the run must not depend on a folder that is not its own. No callback has started yet.
+            self._save(start.step, start.row, self._callbacks.carried(start.checkpoint))
             self._saver.wait()
+
+    def settle(self) -> None:
+        """Before a rollback: the save in flight must land, and what follows may be as slow as a start."""
+        timeouts.set_steady(False)
+        activity.note_restart()
+        self._saver.wait()
+
+    def go_back(self, start: resume.Start, loader: TrainLoader) -> None:
+        """Make the folder that of a run which has just reached `start`, after the last of the rollbacks."""
+        self._loader, self._saved_at = loader, time.monotonic()
+
+        def rewind() -> None:
+            self._retreat_to(start.step)
+            self._rewind(start)
+            self._folder.mirror()
+
+        on_first_rank(rewind, self._host)
+
+    def give_up(self, sound: int, reason: str) -> NoReturn:
+        """Neither a resume nor an export should take a checkpoint from after the step that was `sound`."""
+
+        def set_aside() -> int:
+            saved = store.saved_steps(self._folder.checkpoints)
+            newest = max((step for step in saved if step <= sound), default=min(saved, default=0))
+            if later := [path for step, path in saved.items() if step > newest]:
+                self._retreat_to(newest)
+                with writing(self._folder.checkpoints):
+                    self._folder.copy_records(store.set_aside(later, "rolled_back"))
+            return newest
+
+        raise UserError(f"{reason} The next job goes on from step {on_first_rank(set_aside, self._host)}.")
 
     def open_vote(self) -> None:
         if self._vote is None:
@@ -114,13 +158,22 @@ class Checkpointing:
         return motions
 
     def save(self, step: int, row: Row) -> None:
+        states, problem = self._callbacks.gather() if self._config.checkpoint.save else ({}, None)
+        self._save(step, row, states)
+        if problem is not None:
+            self._saver.wait()
+            raise UserError(f"{problem} Step {step} is saved without that callback's state.")
+
+    def _save(self, step: int, row: Row, states: dict[str, Any]) -> None:
         if not self._config.checkpoint.save:
             return
+        extras = {"data": self._loader.state_dict(), "metrics": finite_or_null(row)} | self._inputs.extras
         self._saver.save(
             step,
             config=self._config.model_dump(mode="json"),
-            extras={"data": self._loader.state_dict(), "metrics": finite_or_null(row)} | self._inputs.extras,
+            extras=extras | self._rollback.extras() | states,
             attachments=self._attachments,
+            sound=self._rollback.last_sound(step),
         )
         self._saved_at = time.monotonic()
 
@@ -133,13 +186,11 @@ class Checkpointing:
         folder, inputs = self._folder, self._inputs
         for line in resume.describe(start, self._trainer):
             print(line, flush=True)
-        check_conversations(start.data_position, position := self._loader.state_dict())
-        trained = (*self._config.data.paths, *self._config.data.texts)
-        corpora = {path: name for path, name in inputs.corpora.items() if path in trained}
-        packings = list(position.get("packings", ()))
-        stretch = data_history.Stretch(self._config, start.step, start.data_position, corpora, packings)
+        for record in (record for record in self._rollback.records if record.skip_last > start.step):
+            print(f"  Steps {record.skip_data} pass over their data, as a rollback decided", flush=True)
+        check_conversations(start.data_position, self._loader.state_dict())
         folder.restore()
-        resume.rewind(folder, start, stretch)
+        self._rewind(start)
         if start.step < self._config.train.steps or start.is_chosen:  # Else it would describe no training.
             notes = "".join(f"# {name} is at commit {commit}\n" for name, commit in inputs.commits.items())
             folder.write_config(self._config.to_yaml() + notes)
@@ -151,6 +202,22 @@ class Checkpointing:
         if folder.has_home:
             folder.mirror()
             print(f"Checkpoints and a copy of the metrics go to {folder.checkpoints}", flush=True)
+
+    def _retreat_to(self, step: int) -> None:
+        """Before later checkpoints are set aside, or a job that is killed then would report them as lost."""
+        self._folder.check_still_ours()
+        self._folder.write_status("running", step)
+        self._folder.mirror(STATUS)
+
+    def _rewind(self, start: resume.Start) -> None:
+        trained = (*self._config.data.paths, *self._config.data.texts)
+        corpora = {path: name for path, name in self._inputs.corpora.items() if path in trained}
+        packings = list(self._loader.state_dict().get("packings", ()))
+        stretch = data_history.Stretch(self._config, start.step, start.data_position, corpora, packings)
+        resume.rewind(self._folder, start, stretch)
+        # Last, so that no checkpoint from before a decision passes for one that kept to it. A job that is killed
+        # before this meets the divergence again, and decides the same.
+        self._rollback.write_records()
 
     def _record_end(self, step: int, decision: Decision) -> None:
         folder, steps, reasons = self._folder, self._config.train.steps, decision.reasons

@@ -11,10 +11,12 @@ from megaloom.core.stores.path import Place, StorePath
 from megaloom.core.stores.patience import concurrently
 
 METRICS, DATA_HISTORY, CONFIG, STATUS = "metrics.jsonl", "data_history.jsonl", "config.yaml", "status.json"
+ROLLBACKS = "rollbacks.jsonl"
 
 _EVENTS, _WANDB_ID, _TIMELINE = "tensorboard", "wandb_id", "timeline.json"
 # By name, since the user's own files in a run folder may be large or secret. The tokenizer is in each checkpoint.
-_RECORDS = (STATUS, CONFIG, hub.RECORD, _WANDB_ID, _TIMELINE, "metrics*.jsonl", "data_history*.jsonl")
+_RECORDS: tuple[str, ...] = (STATUS, CONFIG, hub.RECORD, _WANDB_ID, _TIMELINE)
+_RECORDS += ("metrics*.jsonl", "data_history*.jsonl", "rollbacks*.jsonl")
 
 
 class Mirror:
@@ -59,7 +61,9 @@ class Mirror:
 
 def local_records(home: StorePath) -> Path:
     """A folder that a report can read as the run's."""
-    if METRICS not in (files := files_like(home, (METRICS, DATA_HISTORY, CONFIG, STATUS, _TIMELINE))):
+    if METRICS not in (
+        files := files_like(home, (METRICS, DATA_HISTORY, ROLLBACKS, CONFIG, STATUS, _TIMELINE))
+    ):
         raise UserError(f"{home} has no {METRICS}. Name a run's checkpoint.dir.")
     return local_copy(home, files)
 

@@ -1,5 +1,6 @@
 """Where a run starts: afresh, from its newest sound checkpoint, or from the one that the config names."""
 
+import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from megaloom.core.checkpoint.index import INDEX_CHECKSUM
 from megaloom.core.checkpoint.load import load_checkpoint, load_first_sound
 from megaloom.core.checkpoint.names import KEEP
 from megaloom.core.checkpoint.reader import Checkpoint
+from megaloom.core.checkpoint.source import holdings
 from megaloom.core.checkpoint.together import on_first_rank
 from megaloom.core.errors import UserError, either
 from megaloom.core.files import DamagedCheckpoint, writing
 from megaloom.core.paths import is_there, place_of
+from megaloom.core.randomness import derive_seed
 from megaloom.core.stores.path import Place
 from megaloom.models.building import built_in_base
 from megaloom.models.families.registry import NAMED, provider_name
@@ -31,12 +34,19 @@ from megaloom.training.run import data_history
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.initial_weights import load_initial_weights
 from megaloom.training.run.mirror import DATA_HISTORY, METRICS
+from megaloom.training.run.rollback_record import RollbackRecord
 from megaloom.training.saved_models import ROTARY_CONTEXT, MegatronModel, SavedRun
 from megaloom.training.step import Trainer
 
 # A change to one of these makes a rollback a new attempt.
 _EXPERIMENT: tuple[str, ...] = ("checkpoint.resume_from", "seed", "model.", "data.", "optimizer.")
 _EXPERIMENT += ("train.global_batch_size", "train.batch_ramp", "train.skip_data", "train.precision")
+_EXPERIMENT += ("train.preference", "train.distill")
+# With these, all that decides what a step does.
+_TRAINING = (*_EXPERIMENT, "train.steps", "train.samples", "train.tokens", "train.loss_mean")
+
+ROLLBACK = "rollback"
+"""The key of `train.rollback`'s state in a checkpoint's extras."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class Start:
     """Whether `checkpoint.resume_from` or `checkpoint.resume` led to it."""
     is_foreign: bool = False
     """Whether it lies outside the run's own line of checkpoints."""
+    is_automatic: bool = False
+    """Whether `train.rollback` led to it."""
 
     @property
     def step(self) -> int:
@@ -62,6 +74,12 @@ class Start:
         saved = {} if self.checkpoint is None else self.checkpoint.extras["metrics"]
         return {key: math.nan if value is None else value for key, value in saved.items()}
 
+    @property
+    def rollbacks(self) -> list[RollbackRecord]:
+        """Those that had been decided when it was saved."""
+        saved = {} if self.checkpoint is None else self.checkpoint.extras.get(ROLLBACK, {})
+        return [RollbackRecord.model_validate(record) for record in saved.get("records", ())]
+
 
 def load_start(trainer: Trainer, folder: RunFolder) -> Start:
     """Load the run's state, or its initial weights. This changes nothing on disk, so a refusal loses nothing."""
@@ -71,7 +89,7 @@ def load_start(trainer: Trainer, folder: RunFolder) -> Start:
         load_initial_weights(trainer)
         return Start(is_chosen=not config.checkpoint.resume)
     try:
-        checkpoint = _load(path, trainer)
+        checkpoint = _load(path, trainer, config.checkpoint.load_optimizer)
     except DamagedCheckpoint as damage:
         raise UserError(
             f"{damage} There is no sound checkpoint in {path}, and the run won't start over by itself. "
@@ -81,17 +99,28 @@ def load_start(trainer: Trainer, folder: RunFolder) -> Start:
     return Start(checkpoint, path != folder.checkpoints, is_foreign)
 
 
+def reload(trainer: Trainer, path: Place, with_optimizer: bool) -> Start:
+    """Load one of the run's checkpoints into a model that has trained, and leave nothing of that training."""
+    trainer.optimizer.forget_states()
+    trainer.optimizer.refresh_masters()
+    for holding in holdings(trainer.model, trainer.optimizer):
+        holding.values.zero_()  # No checkpoint holds the padding, and a NaN there would spread again.
+    return Start(_load(path, trainer, with_optimizer), is_automatic=True)
+
+
 def rewind(folder: RunFolder, start: Start, stretch: data_history.Stretch) -> None:
     """Make the folder that of a run which has just reached `start`, and goes on with `stretch`. For the first rank."""
     saved = store.saved_steps(folder.checkpoints)
-    later = [path for step, path in saved.items() if step > start.step or start.is_foreign]
+    is_own = start.checkpoint is not None and not start.is_foreign
+    later = [path for step, path in saved.items() if step > start.step or not is_own]
     if not later and not start.is_chosen and (step := folder.saved_step()) > start.step:
         warn(f"The run saved step {step}, but {folder.checkpoints} lacks it.")
-    if start.checkpoint is None and not start.is_chosen and folder.read_lines(folder.metrics):
+    if start.checkpoint is None and not start.is_chosen and not later and folder.read_lines(folder.metrics):
         warn(
             f"{folder.path} has metrics but no checkpoint, so the run starts over. The old rows go to "
             "metrics.dropped.*.jsonl."
         )
+    is_newest = not (start.is_chosen or start.is_automatic)
     metrics: Place = folder.metrics
     history: Place = folder.path / DATA_HISTORY
     if start.checkpoint is not None and start.is_foreign:
@@ -105,7 +134,7 @@ def rewind(folder: RunFolder, start: Start, stretch: data_history.Stretch) -> No
     with writing(folder.checkpoints):
         store.remove_unfinished(folder.checkpoints)
         if later:
-            aside = store.set_aside(later, "rolled_back" if start.is_chosen else "damaged")
+            aside = store.set_aside(later, "damaged" if is_own and is_newest else "rolled_back")
             folder.copy_records(aside)
             print(f"Moved {', '.join(path.name for path in later)} to {aside}", flush=True)
         if start.checkpoint is not None and start.is_chosen and not start.is_foreign:
@@ -130,11 +159,27 @@ def describe(start: Start, trainer: Trainer) -> list[str]:
     return lines + [f"  {key} changed: {_word(old)} -> {_word(new)}" for key, (old, new) in changes.items()]
 
 
-def _load(path: Place, trainer: Trainer) -> Checkpoint:
+def changed_training(checkpoint: Checkpoint, config: Config) -> set[str]:
+    """The keys that decide what a step does, and have changed since."""
+    return {key for key in _changes(checkpoint, config) if _decides_training(key)}
+
+
+def fingerprint(config: Config) -> str:
+    """Of those keys."""
+    values = _flattened(config.model_dump(mode="json"))
+    deciding = {key: value for key, value in values.items() if _decides_training(key)}
+    return f"{derive_seed(json.dumps(deciding, sort_keys=True)):016x}"
+
+
+def _decides_training(key: str) -> bool:
+    return key.startswith(_TRAINING) and key != "data.workers"
+
+
+def _load(path: Place, trainer: Trainer, with_optimizer: bool) -> Checkpoint:
     config, model, optimizer, state = trainer.config, trainer.model, trainer.optimizer, trainer.state
     if is_megatron(path):
         return _take_over(path, trainer)
-    if config.checkpoint.load_optimizer:
+    if with_optimizer:
         return load_checkpoint(path, model, optimizer, state, accept=lambda found: _check_fits(found, config))
     checkpoint = store.open_checkpoint(path, state.host)
     _check_fits(checkpoint, config)
@@ -177,7 +222,7 @@ def _choose(config: Config, folder: RunFolder) -> Place | None:
             hint = f"Use {either(sorted(steps))}." if steps else "It has none, so name a checkpoint's folder."
             raise UserError(f"checkpoint.resume_from={wanted}, but {run} has no such step. {hint}")
         return steps[wanted] if isinstance(wanted, int) else place_of(wanted)
-    if not resumes:
+    if not resumes or (wanted is None and _is_stale_beginning(config, saved)):
         return None
     if set_aside and not saved:
         raise UserError(
@@ -204,6 +249,17 @@ def _refuse_false_start(config: Config, folder: RunFolder, has_set_aside: bool) 
             "over by itself. Restore or mount that folder, name its new place in checkpoint.resume_from, or set "
             "checkpoint.resume=false to start anew."
         )
+
+
+def _is_stale_beginning(config: Config, saved: dict[int, Place]) -> bool:
+    """`train.rollback` saves step 0. While that is all, another seed or model must still give other weights."""
+    if list(saved) != [0]:
+        return False
+    with suppress(DamagedCheckpoint):
+        checkpoint = Checkpoint(saved[0])
+        is_initial = checkpoint.config.get("checkpoint", {}).get("resume_from") is None
+        return is_initial and ROLLBACK in checkpoint.extras and bool(changed_training(checkpoint, config))
+    return False
 
 
 def _has_rolled_back(config: Config, saved: list[Place]) -> bool:

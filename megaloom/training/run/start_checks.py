@@ -1,10 +1,13 @@
 """Refuses settings of the loop that don't fit this job, or the step at which it starts."""
 
 import importlib.util
+from collections.abc import Iterator
 
 from megaloom.core.errors import UserError
+from megaloom.data.iterables import is_iterable
 from megaloom.training.config.lengths import step_ranges
 from megaloom.training.config.schema import Config
+from megaloom.training.datasets import open_datasets
 from megaloom.training.run.resume import Start
 
 
@@ -25,6 +28,17 @@ def check_outputs(config: Config, world_size: int) -> None:
         )
 
 
+def check_can_read_again(config: Config, dataset: object) -> None:
+    """A rollback builds the training set anew, as a new job would. One that knows how far it has come must be new."""
+    has_position = isinstance(dataset, Iterator) or hasattr(dataset, "load_state_dict")
+    is_at_risk = config.train.rollback is not None and is_iterable(dataset) and has_position
+    if is_at_risk and open_datasets(config).train is dataset:
+        raise UserError(
+            "train.rollback must read the training data again, but build_datasets() gives the same "
+            f"{type(dataset).__name__} each time, which has moved on by then. Make a new one in each call."
+        )
+
+
 def check_start(config: Config, start: Start, dp: int) -> None:
     train = config.train
     train.check_batches(dp, start.step + 1)
@@ -36,14 +50,15 @@ def check_start(config: Config, start: Start, dp: int) -> None:
             f"train.skip_data={train.skip_data} has the run's last step, {train.steps}. Shorten the run instead."
         )
     if start.step and start.checkpoint is not None:
-        _check_skips(config, start.step, start.checkpoint.config.get("train", {}).get("skip_data"))
+        told = start.checkpoint.config.get("train", {}).get("skip_data")
+        _check_skips(config, start.step, [*step_ranges(told), *(each.skipped for each in start.rollbacks)])
         _check_counts(config, start, start.checkpoint.config.get("data", {}).get("seq_length"))
 
 
-def _check_skips(config: Config, done: int, skipped_before: str | None) -> None:
+def _check_skips(config: Config, done: int, skipped_before: list[range]) -> None:
     wanted, skipped = (
-        {step for steps in step_ranges(text) for step in range(steps.start, min(steps.stop, done + 1))}
-        for text in (config.train.skip_data, skipped_before)
+        {step for steps in ranges for step in range(steps.start, min(steps.stop, done + 1))}
+        for ranges in (step_ranges(config.train.skip_data), skipped_before)
     )
     if trained := wanted - skipped:
         raise UserError(
