@@ -1,6 +1,7 @@
 """What a callback keeps in checkpoints."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -102,7 +103,7 @@ def test_a_state_that_cannot_be_stored_is_named_and_costs_no_checkpoint(config, 
 
 
 def save_and_resume(config, differs):
-    rank = torch.distributed.get_rank()
+    rank = int(os.environ["RANK"])
     only_first = [Other(first=True)] * (rank == 0)
     job(config, 1, Keeper(value=torch.tensor(rank if differs else 7), names=set("abcdef")), *only_first)
     job(config, 2, keeper := Keeper(), *only_first)

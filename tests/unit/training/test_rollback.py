@@ -182,7 +182,7 @@ KILLS = {
 
 
 def kill_in_the_rollback(config, owner, name, monkeypatch):
-    def die(*_):
+    def die(*_, **__):
         raise Killed
 
     class Arm(Callback):
@@ -346,7 +346,13 @@ STRATEGIES = {
     "zero3_muon": (2, {"parallel": {"data_parallel": "zero3"}, "optimizer": {"name": "muon"}, "train": BF16}),
     "tp_pp": (4, {"parallel": {"tp": 2, "pp": 2}, "model": {"num_layers": 2}}),
     "ep_biases": (2, {"parallel": {"ep": 2}, "model": SPARSE}),
-    "cp_sgd": (2, {"parallel": {"cp": 2}, "optimizer": {"name": "sgd", "momentum": 0.9}}),
+    "cp_sgd": (
+        2,
+        {
+            "parallel": {"cp": 2, "context_parallel": "all_to_all"},
+            "optimizer": {"name": "sgd", "momentum": 0.9},
+        },
+    ),
     "offload": (2, {"optimizer": {"offload": True, "state_precision": "bf16"}, "train": BF16}),
     "fp16": (1, {"train": {"precision": "fp16", "initial_loss_scale": 2.0**20, "loss_scale_window": 3}}),
     "lora": (1, {"model": {"lora": {"rank": 4}}, "train": BF16}),
