@@ -94,6 +94,10 @@ def check_run(config: Config, world_size: int, others: Sequence[ModelProvider] =
     settings.current()
     parallel, train, model = config.parallel, config.train, config.model
     model.check_tensor_parallel(parallel.tp)
+    if train.rollback is not None and not config.checkpoint.save:
+        raise UserError(
+            "train.rollback needs checkpoints to go back to, but checkpoint.save=false. Remove one of them."
+        )
     is_for_others = not model.sparse_passes and any(other.sparse_passes for other in others)
     model.check_run(parallel.model_copy(update={"ep": 1}) if is_for_others else parallel, config.data)
     if not is_for_others:
