@@ -236,3 +236,9 @@ def _(
     assert not any(run.start % fp8.ALIGNMENT for run in runs), "The kernel needs each run to be aligned."
     scales = scale_a.view(len(runs), -1, 1) * scale_b.view(len(runs), 1, -1)
     return torch.stack([left[:, run] @ right[run] for run in runs]) * scales
+
+
+@_rule(aten.log_sigmoid_backward.default)
+def _(results: Tensor, grad_output: Tensor, self: Tensor, **_: Any) -> Tensor:
+    """The CPU's kernel reads a buffer that CUDA's forward pass leaves empty."""
+    return grad_output.double() * (-self.double()).sigmoid()

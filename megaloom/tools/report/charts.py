@@ -14,6 +14,8 @@ from megaloom.tools.report.runs import ReportedRun, Timeline
 
 _CURVES = {
     "loss": "Loss",
+    "margin": "Reward margin of the chosen answers",
+    "accuracy": "Share of pairs in which the chosen answer leads",
     "grad_norm": "Gradient norm, before clipping",
     "lr": "Learning rate",
     "tokens_per_s": "Throughput, tokens/s",

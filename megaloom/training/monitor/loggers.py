@@ -160,6 +160,8 @@ def _headline(row: Row) -> str:
         return f"loss {row['loss']:.4f} | {DEVICE_NAME}"
     mfu = "" if math.isnan(row["mfu"]) else f" | MFU {row['mfu']:.0%}"
     line = f"loss {row['loss']:.4f} | {row['tokens_per_s']:,.0f} tokens/s{mfu} | {row['memory_gib']:.1f} GiB"
+    if "margin" in row and "accuracy" in row:
+        line += f" | margin {row['margin']:.3f} | accuracy {row['accuracy']:.0%}"
     if (wait := row.get("data_wait", 0)) > max(_NOTABLE_WAIT, _NOTABLE_SHARE * row["step_time"]):
         line += f" | waited {wait:.2f} s a step for data (see data.workers)"
     return line
