@@ -83,6 +83,7 @@ class _Loop:
             if self._would_save_failing_weights(step):
                 continue
             decision = checkpointing.decide(step)
+            # Only where the host waits anyway. The verdict is the same however late it is read.
             if (run.logs_step or decision.saves) and (divergence := self._history.divergence()):
                 self._roll_back(divergence)
                 decision = checkpointing.decide(run.step)

@@ -64,6 +64,7 @@ def test_a_changed_list_is_matched_by_class(config, capsys):
     assert "has no callback Poison" in warnings and "no state of the callback Other" in warnings
 
 
+@pytest.mark.slow
 def test_a_new_runs_copy_of_a_checkpoint_has_the_states(config):
     job(config, 1, Keeper())
     other = config.updated(
@@ -74,6 +75,7 @@ def test_a_new_runs_copy_of_a_checkpoint_has_the_states(config):
         assert keeper.at_start == {"steps": 1}
 
 
+@pytest.mark.slow
 def test_a_callback_that_joined_later_rolls_back_to_how_it_began(config):
     config = config.updated(train={"steps": 8, "max_skipped_steps": 2, "rollback": {"skip_steps": 1}})
     job(config, 2)

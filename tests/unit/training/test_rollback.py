@@ -248,6 +248,7 @@ def test_steps_from_before_a_change_of_config_are_not_trained_again(config, chan
     assert_same_end(config, expected)
 
 
+@slow
 def test_another_blend_may_be_harder(config, tmp_path):
     class Harder(Callback):
         def on_start(self, run):
