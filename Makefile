@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 	touch $@
 
 # Few of the extras' modules are ever imported, and compiling all of them is most of the install.
-.venv/.dev .venv/.bench: .venv/.%: .venv/.runtime
+.venv/.dev .venv/.test-slow .venv/.bench: .venv/.%: .venv/.runtime
 	$(INSTALL) --no-compile --editable ".[$*]"
 	touch $@
 
@@ -44,7 +44,7 @@ test-install: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m install tests/functional/test_install.py
 
 # The drills under Slurm are skipped without it, and need root. Those against SeaweedFS need `weed`.
-test-slow: .venv/.dev
+test-slow: .venv/.test-slow
 	-command -v slurmctld || { test $$(id -u) = 0 && apt-get update -qq && \
 		apt-get install -qq --no-install-recommends slurmctld slurmd slurm-client; }
 	-command -v weed || test -x .venv/seaweedfs/bin/weed || \

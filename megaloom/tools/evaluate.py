@@ -1,5 +1,7 @@
-"""Loss and perplexity of saved weights, under any layout."""
+"""Loss, perplexity and benchmarks of saved weights, under any layout."""
 
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +12,22 @@ from megaloom.core.paths import place_of
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.texts.source import is_text
 from megaloom.data.tokenizers.load import load_tokenizer
+from megaloom.training import launch
 from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.model import read_model_section
 from megaloom.training.config.schema import Config
 from megaloom.training.criterion import check_criterion, criterion_of
 from megaloom.training.datasets import open_datasets
 from megaloom.training.evaluation import evaluate
+from megaloom.training.inference.live import LiveModel
 from megaloom.training.job import joined
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.tokenizer import with_own_tokenizer
 from megaloom.training.run.usage import check_begin, prompt_prefix, usage_of
 from megaloom.training.saved_models import is_run, open_source
 from megaloom.training.step import Trainer
+from megaloom.training.tasks.benchmarks import Benchmarks
+from megaloom.training.tasks.messages import TaskScores
 from megaloom.training.two_models.frozen import FrozenModel
 from megaloom.training.two_models.source import FrozenSource
 
@@ -69,6 +75,36 @@ def evaluate_saved(config: Config, split: str = "valid", run: Config | None = No
             trainer.frozen_model = FrozenModel(source, config, trainer.model, state)
         scope = {"weights": saved.loaded_from, "max_samples": config.train.eval_samples}
         return scope | evaluate(trainer, sources, split)
+
+
+def for_tasks(config: Config, world_size: int) -> Config:
+    """Without what only training needs, so that neither a teacher nor a batch size can refuse the job."""
+    if not config.train.eval_tasks:
+        raise UserError(
+            "--tasks names no task, and nor does train.eval_tasks. Give some, as in --tasks hellaswag."
+        )
+    size = config.train.micro_batch
+    batches = {"micro_batch_size": size, "global_batch_size": size * world_size, "batch_ramp": []}
+    # Pairs would demand their loss. As conversations, which are never opened, they still tell how a turn ends.
+    pairs = config.data.preferences
+    data: dict[str, Any] = {"preferences": [], "conversations": pairs} if pairs else {}
+    if "seq_length" not in config.data.model_fields_set and config.model.max_positions:
+        data["seq_length"] = min(config.data.seq_length, config.model.max_positions)
+    return config.updated(data=data, train=batches | {"preference": None, "distill": None})
+
+
+def score_saved(config: Config, on_progress: Callable[[float], object]) -> tuple[str, list[TaskScores]]:
+    """Where the weights of `model.init_from` are, and their scores on `train.eval_tasks`. All ranks must call this."""
+    with joined(for_tasks(config, launch.world_size())) as (config, state):
+        saved = open_source(config.model)
+        saved.check_fields(config.model.model_dump())
+        trainer = Trainer(config, state, frozen=True)
+        live = LiveModel(trainer, config.data, usage_of(saved))
+        with closing(Benchmarks(live, standard_errors=True)) as benchmarks:
+            benchmarks.prepare()
+            saved.load_into(trainer.model, trainer.optimizer, state, vocab_size=config.model.vocab_size)
+            trainer.optimizer.await_parameters()
+            return saved.loaded_from, benchmarks.evaluate(on_progress)
 
 
 def _frozen_source(config: Config, run: Config) -> FrozenSource | None:

@@ -44,7 +44,7 @@ def _open(config: Config) -> Datasets:
         raise UserError(
             f"build_datasets() returned a {type(datasets).__name__}. Return megaloom.data.Datasets(train=...)."
         )
-    if train.eval_interval and not datasets.valid:
+    if train.eval_interval and not (datasets.valid or train.eval_tasks):
         raise UserError(
             f"train.eval_interval={train.eval_interval}, but there is no validation data. Give it a larger "
             "share in data.split, or set data.valid_paths."

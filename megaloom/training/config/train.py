@@ -1,5 +1,6 @@
 """The `train` section of the config."""
 
+import os
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -122,11 +123,21 @@ class TrainConfig(Section):
     log_interval: PositiveInt = 1
     """Steps between rows of metrics. The host waits for the device only on these."""
     eval_interval: PositiveInt | None = None
-    """Steps between validations. If set, the last step also runs the validation and test sets."""
+    """Steps between validations, and `eval_tasks`. If set, the last step also runs the validation and test sets."""
     eval_batches: PositiveInt | None = 10
     """Global batches of each source in an evaluation. `null` takes all."""
     eval_batch_size: PositiveInt | None = None
     """Sequences in each of those. Default: `global_batch_size`."""
+    eval_tasks: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Benchmarks of lm-evaluation-harness, by name, YAML file or folder, at each `eval_interval` and the last step."""
+    eval_shots: NonNegativeInt | None = None
+    """Solved examples before each question of those tasks. Default: each task's own number."""
+    eval_limit: PositiveInt | None = None
+    """Take only the first so many documents of each task."""
+    eval_chat: bool = False
+    """Put the tasks' questions in the tokenizer's chat template."""
+    eval_unsafe_code: bool = False
+    """Allow tasks that run the code which the model writes."""
     checksum_interval: PositiveInt | None = None
     """Steps between checks that all copies of each weight are the same. A difference ends the run."""
     slow_rank_ratio: Annotated[float, Field(gt=1)] | None = 1.25
@@ -216,7 +227,20 @@ class TrainConfig(Section):
     def _check_evaluation(self) -> Self:
         if self.eval_batch_size and self.eval_batches is None:
             raise ValueError("train.eval_batch_size has no effect with train.eval_batches=null. Remove it.")
+        for key in () if self.eval_tasks else ("eval_shots", "eval_limit", "eval_chat", "eval_unsafe_code"):
+            if getattr(self, key) is not type(self).model_fields[key].default:
+                raise ValueError(
+                    f"train.{key} has no effect without train.eval_tasks. Name some, or remove it."
+                )
         return self
+
+    @field_validator("eval_tasks", mode="before")
+    @classmethod
+    def _read_tasks(cls, value: Any) -> Any:
+        """A flag can't tell a list of one from its item, and the harness's users write a,b."""
+        if isinstance(value, list | tuple):
+            return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
+        return value.split(",") if isinstance(value, str) else [] if value is None else value
 
     @field_validator("batch_ramp")
     @classmethod
