@@ -39,6 +39,7 @@ from megaloom.training.run.rollback import Rollback
 from megaloom.training.run.start_checks import check_can_read_again, check_outputs, check_start
 from megaloom.training.run.stopping import StopRequests, catching_signals
 from megaloom.training.step import StepResult, Trainer
+from megaloom.training.tasks.benchmarks import Benchmarks
 
 
 def pretrain(
@@ -79,7 +80,7 @@ class _Loop:
                 result = self._trainer.train_step(step, self._loader, timed, batch_size)
                 self._after_step(result)
                 if run.logs_step and not self._history.divergence():
-                    row = self._measure(step, result, batch_size)
+                    row = self._measure(step, result, batch_size) | self._score_tasks(step)
                     self._log(row, self._evaluate(step))
             if self._would_save_failing_weights(step):
                 continue
@@ -123,14 +124,15 @@ class _Loop:
         self._rollback = Rollback(trainer, folder, start, self._loader.state_dict())
         self._states = CallbackStates(callbacks, loggers or (), state)
         self._states.load(start.checkpoint)
+        live, self._tasks = LiveModel(trainer, inputs.config.data, inputs.usage), None
+        if train.eval_tasks and start.step < train.steps:
+            self._tasks = stack.enter_context(closing(Benchmarks(live)))
+            self._tasks.prepare(rehearse=True)
         stack.enter_context(catching_signals(self.stop.note_signal))
         self._checkpointing = Checkpointing(trainer, folder, self.stop, inputs, self._rollback, self._states)
         stack.enter_context(closing(self._checkpointing)).begin(start, self._loader)
 
-        place, live = (
-            (state.world.rank, state.world.size),
-            LiveModel(trainer, inputs.config.data, inputs.usage),
-        )
+        place = state.world.rank, state.world.size
         run = self._run = Run(config, *place, trainer.model.stages, start.step, live)
         run.announce(_heading(trainer))
         self._callbacks = [*_upkeep(trainer), *callbacks, *open_loggers(run, loggers)]
@@ -192,6 +194,12 @@ class _Loop:
         splits = (["valid", "test"] if step == self._train.steps else ["valid"]) * self._validates(step)
         with self._meter.paused():
             return {split: evaluate(self._trainer, getattr(self._datasets, split), split) for split in splits}
+
+    def _score_tasks(self, step: int) -> Row:
+        if self._tasks is None or not (self._validates(step) or step == self._train.steps):
+            return {}
+        with self._meter.paused():
+            return self._tasks.metrics(step, self.stop.reasons)
 
     def _log(self, row: Row, evaluations: dict[str, Row]) -> None:
         self.row = row | {key: value for metrics in evaluations.values() for key, value in metrics.items()}

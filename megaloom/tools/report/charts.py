@@ -59,7 +59,8 @@ def training_charts(runs: Sequence[ReportedRun]) -> Iterator[Chart]:
     """The charts that all runs share."""
     logged = list(dict.fromkeys(key for run in runs for key in run.metrics))
     named_losses = {key: f"Loss: {key.removeprefix('loss/')}" for key in logged if key.startswith("loss/")}
-    for key, title in (_CURVES | named_losses).items():
+    tasks = {key: f"Benchmark: {key.removeprefix('task/')}" for key in logged if key.startswith("task/")}
+    for key, title in (_CURVES | named_losses | tasks).items():
         if key in logged:
             held_out = f"valid_{key}" in logged
             yield Chart(title + ", with validation as dots" * held_out, _curves(runs, key))

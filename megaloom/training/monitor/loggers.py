@@ -174,4 +174,5 @@ def _notices(row: Row) -> list[str]:
             lines.append(f"{title} loss {row[f'{split}_loss']:.4f}")
             if f"{split}_perplexity" in row:
                 lines[-1] += f", perplexity {row[f'{split}_perplexity']:.2f}"
+    lines += [f"{key.removeprefix('task/')} {row[key]:.4f}" for key in row if key.startswith("task/")]
     return [f"step {row['step']}: {line}" for line in lines]

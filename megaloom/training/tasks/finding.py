@@ -98,7 +98,7 @@ def _members(member: str | dict[str, Any], index: Mapping[str, Any]) -> Iterator
     changes = {} if isinstance(member, str) else member
     name = member if isinstance(member, str) else str(member.get("group") or member.get("task"))
     entry = index.get(name)
-    config = (entry and entry.cfg or {}) | changes
+    config = ((entry and entry.cfg) or {}) | changes
     yield name, config
     below = sorted(entry.tags) if entry and entry.kind == Kind.TAG else config.get("task")
     for each in below if isinstance(below, list) else ():
