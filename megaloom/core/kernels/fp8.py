@@ -139,7 +139,8 @@ class ScaledMultiplies(Multiplies):
         )
 
     def output(self, inputs: Operand, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        return written(self._with_weight(inputs, weight, by_columns=False), out)
+        # No view, since autograd would then forbid a model to add to it in place.
+        return written(self._with_weight(inputs, weight, by_columns=False), out).data
 
     def input_gradient(self, grad_output: Operand, weight: Tensor, out: Tensor | None = None) -> Tensor:
         return written(self._with_weight(grad_output, weight, by_columns=True), out)
