@@ -11,20 +11,21 @@ from torch import Tensor
 
 from megaloom.core import comm
 from megaloom.core.checkpoint.boxes import Box
-from megaloom.core.checkpoint.source import load_weights
+from megaloom.core.checkpoint.source import load_weights, some_of
 from megaloom.core.errors import UserError
 from megaloom.core.sharding import spec_of
 from megaloom.core.state import ParallelState
 from megaloom.models.auto import examples
 from megaloom.models.auto.attention import OURS
 from megaloom.models.auto.blueprint import Failure, explained
-from megaloom.models.auto.limits import SHARD_INSTEAD
+from megaloom.models.auto.limits import SHARD_INSTEAD, check_fp8, out_of_reach
 from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.auto.skeleton import Anatomy
 from megaloom.models.auto.survey import apart_from_the_run, plain_model, survey_of
 from megaloom.models.layers.lora import A, B, adapted_layers, is_adapter
 from megaloom.training.build import stage_layers
 from megaloom.training.config.schema import Config
+from megaloom.training.console import warn
 from megaloom.training.step import Trainer
 
 TOLERANCE = 1e-3
@@ -54,6 +55,8 @@ def check_agreement(config: Config, state: ParallelState) -> float:
             f"A shrunken copy of {name} differs from plain transformers{under}: {where} is off by {error:.1e} of its "
             f"size. {_way_out(suspects)}"
         )
+    if state.world.rank == 0:
+        _name_what_is_left_out(config, provider)
     return error
 
 
@@ -64,6 +67,22 @@ def _refuse_options(config: Config, provider: TransformersProvider) -> None:
         )
     if config.optimizer.name == "muon" and config.optimizer.muon.matrices == "megatron":
         raise UserError("optimizer.muon.matrices=megatron is for megaloom's own families. Leave it out.")
+    if config.train.precision == "fp8":
+        check_fp8(provider.blueprint)
+
+
+def _name_what_is_left_out(config: Config, provider: TransformersProvider) -> None:
+    lora = provider.lora
+    for setting, is_on, of_muon, outcome in (
+        ("model.lora", lora is not None and lora.targets is None, False, "frozen with no adapter"),
+        ("train.precision=fp8", config.train.precision == "fp8", False, "in bf16"),
+        ("optimizer.name=muon", config.optimizer.name == "muon", True, "to AdamW"),
+    ):
+        if is_on and (names := out_of_reach(provider.blueprint, of_muon)):
+            warn(
+                f"{setting} leaves {some_of(names)} {outcome}, since {provider.blueprint.name} calls no plain "
+                "linear layer for them."
+            )
 
 
 def _suspects(config: Config) -> Iterator[str]:

@@ -21,7 +21,7 @@ _LINEAR = (ColumnParallelLinear, RowParallelLinear, ExpertLinear, ReplicatedLine
 def mark_hidden(stage: Stage, config: Config) -> None:
     """Note it in their descriptions, from which every rank learns it for every stage."""
     inside = {module for unit in stage.units() for module in unit.modules() if isinstance(module, _LINEAR)}
-    linear = {id(module.weight) for module in inside}
+    linear = {id(module.weight) for module in inside if not hasattr(module, "_is_router")}
     as_megatron = config.optimizer.muon.matrices == "megatron"
     for path, weight in stage.named_parameters():
         if not weight.requires_grad or not (id(weight) in linear or (as_megatron and _is_matrix(weight))):

@@ -1,7 +1,10 @@
 """What a model can be seen not to do, refused by name before any rank starts."""
 
 import json
+import re
 from typing import Any
+
+from torch import nn
 
 from megaloom.core.checkpoint.source import some_of
 from megaloom.core.errors import UserError, either
@@ -9,7 +12,7 @@ from megaloom.models.auto.attention import OURS
 from megaloom.models.auto.blueprint import Blueprint
 from megaloom.models.auto.outline import outline_of
 from megaloom.models.auto.skeleton import skeleton_of
-from megaloom.models.auto.splitting import STYLES
+from megaloom.models.auto.splitting import STYLES, can_be_ours
 from megaloom.models.auto.survey import survey_of
 
 SHARD_INSTEAD = "parallel.data_parallel=zero3 shards any model"
@@ -58,6 +61,28 @@ def check_start(blueprint: Blueprint) -> None:
             f"There is no telling how {blueprint.name} initialises {some_of(unknown)}. Build the model with "
             "transformers, save it, and name that folder in model.init_from."
         )
+
+
+def check_fp8(blueprint: Blueprint) -> None:
+    skeleton, survey = skeleton_of(blueprint), survey_of(blueprint)
+    if not skeleton.experts and not any(
+        can_be_ours(each, skeleton, survey) for each in skeleton.layers.modules()
+    ):
+        raise UserError(
+            f"train.precision=fp8 does nothing: the layers of {blueprint.name} call no plain linear layer. Use bf16."
+        )
+
+
+def out_of_reach(blueprint: Blueprint, of_muon: bool) -> list[str]:
+    """Globs for the layers' matrices, routers aside, that the model multiplies by code of its own."""
+    skeleton, survey = skeleton_of(blueprint), survey_of(blueprint)
+    stacks, left = set(skeleton.experts.values()), []
+    for path, module in skeleton.in_layers():
+        is_taken = can_be_ours(module, skeleton, survey) or (of_muon and isinstance(module, nn.Linear))
+        if not is_taken and module not in stacks:
+            left += [name for name, _ in module.named_parameters(path, recurse=False)]
+    matrices = (name for name in left if name in survey.multiplied and name not in survey.routers)
+    return list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in matrices))
 
 
 def turns_by_length(blueprint: Blueprint) -> bool:

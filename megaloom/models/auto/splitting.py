@@ -43,7 +43,6 @@ STYLES = (
 class Splitting:
     def __init__(self, skeleton: Skeleton, tp: TensorParallel, survey: Survey) -> None:
         self._skeleton, self._tp, self._survey = skeleton, tp, survey
-        self._linear_kinds = {*survey.linear_kinds, library("pytorch_utils").Conv1D}
         self.replaced: dict[Any, Any] = {}
         """For `partial_copy`."""
 
@@ -66,15 +65,17 @@ class Splitting:
         self.replaced[theirs] = ours
 
     def layer(self, path: str, layer: nn.Module) -> None:
-        counts = {stacked.down_proj.shape[0] for stacked in self._skeleton.experts.values()}
         for name, module in layer.named_modules(prefix=path):
             # Some plans leave out such a module, as a norm of each head, whose gradient is then a rank's part.
             style = _PARTIAL if name in self._survey.between_splits else self._skeleton.style(name)
             style = style if self._tp.size > 1 else None
-            is_router = name in self._skeleton.routers or getattr(module, "out_features", None) in counts
             if module in self.replaced:
                 continue
-            if type(module) in self._linear_kinds and style != _PARTIAL and (style or not is_router):
+            if style != _PARTIAL and (
+                _is_linear(module, self._survey)
+                if style
+                else can_be_ours(module, self._skeleton, self._survey)
+            ):
                 self.adopt_all(module, self._linear(name, module, style))
             for attribute, parameter in module.named_parameters(recurse=False):
                 by_rows = (
@@ -126,6 +127,18 @@ class Splitting:
                 f"parallel.tp={self._tp.size} neither divides the {heads} heads of {path} nor is their multiple."
             )
         return [Part(outputs, heads)]
+
+
+def can_be_ours(module: Any, skeleton: Skeleton, survey: Survey) -> bool:
+    """Whether it becomes a linear layer of ours, which takes LoRA and fp8, though no plan asks for that."""
+    if not _is_linear(module, survey):
+        return False
+    name = skeleton.names[module.weight]
+    return name not in survey.routers and name not in survey.borrowed
+
+
+def _is_linear(module: nn.Module, survey: Survey) -> bool:
+    return type(module) in survey.linear_kinds or type(module) is library("pytorch_utils").Conv1D
 
 
 class _SplitEmbedding(nn.Embedding):

@@ -69,6 +69,9 @@ class TransformersStage(Stage):
         model = partial_copy(skeleton, stage.layers, self._survey.outputs, splitting.replaced, device)
         if stage.dtype.itemsize < 4:
             widen_where_asked(model)
+        for path, module in model.named_modules():
+            if f"{path}.weight" in self._survey.routers:
+                module._is_router = True  # Muon leaves it to AdamW.
         if table is not None:
             split_embedding(model.get_input_embeddings(), table)
         self._has_tower = any(skeleton.is_in_tower(path) for path, _ in model.named_parameters())

@@ -19,6 +19,7 @@ from megaloom.models.auto.blueprint import Blueprint, Failure, explained, set_at
 from megaloom.models.auto.calls import Reading, logits_of, split_stream, stream_of, with_stream
 from megaloom.models.auto.dependencies import Following, Origins
 from megaloom.models.auto.images import Processor
+from megaloom.models.auto.products import Products
 from megaloom.models.auto.shrinking import shrunk
 from megaloom.models.auto.skeleton import Anatomy
 
@@ -63,6 +64,12 @@ class Survey:
     """The modules that come after a column-parallel layer of the model's plan, and before its row-parallel one."""
     only_looks_up: bool
     """Whether the embedding's weight is used by nothing but itself and the head, so that it can be split."""
+    routers: set[str]
+    """The names of their weights."""
+    borrowed: set[str]
+    """The layers' matrices that are used outside their own module's call."""
+    multiplied: set[str]
+    """The layers' parameters that are a factor of a matrix product."""
     tower_rows: dict[str, float]
     """How many rows each matrix outside the layers multiplies, for each token that stands for an image."""
 
@@ -77,6 +84,7 @@ class Survey:
             self._follow()
             self._refuse_foresight()
             self.reading = self._choose_reading()
+            self._watch_products()
 
     @cached_property
     def closed_cuts(self) -> set[int]:
@@ -179,6 +187,19 @@ class Survey:
             with suppress(RuntimeError):
                 if _are_close(output, F.linear(args[0], module.weight, module.bias)):
                     self.linear_kinds.add(type(module))
+
+    def _watch_products(self) -> None:
+        """In training, where some models take another path."""
+        products = Products(self._anatomy)
+        self._anatomy.model.train()
+        with products.watching():
+            self._logits(self._documents)
+        self._anatomy.model.eval()
+        self.routers, self.borrowed, self.multiplied = (
+            products.routers,
+            products.borrowed,
+            products.multiplied,
+        )
 
     def _refuse_foresight(self) -> None:
         changed = self._logits([self._documents[0], examples.document(19, 2)])
