@@ -57,14 +57,16 @@ def attending(pattern: Pattern) -> Iterator[None]:
 
 
 @contextmanager
-def masks_within_documents(attention: str, text_config: Any, starts: Tensor) -> Iterator[None]:
+def masks_within_documents(attention: str, text_config: Any, starts: Tensor | None) -> Iterator[None]:
     """For a model that keeps its own attention: the masks that it asks for also keep documents apart."""
     masking = library("masking_utils")
     makers = masking.ALL_MASK_ATTENTION_FUNCTIONS
     usual = makers[attention]
 
     def make(batch_size: int, q_length: int, mask_function: Any, **others: Any) -> Any:
-        if others.get("config") is text_config:
+        if others.get("config") is text_config and starts is None:
+            others["attention_mask"] = None  # Ours is all ones, and the host would wait to be told so.
+        elif others.get("config") is text_config and starts is not None:
             tokens = torch.arange(batch_size * q_length, device=starts.device).view(batch_size, -1)
             same = masking.packed_sequence_mask_function(torch.bucketize(tokens, starts.long(), right=True))
             mask_function, others["allow_is_causal_skip"] = masking.and_masks(mask_function, same), False

@@ -35,7 +35,7 @@ def logits_of(
             arguments["attention_mask"] = torch.ones_like(
                 inputs["input_ids"]
             )  # Given one, it looks for none.
-            if starts is not None:
+            if starts is not None or reading.attention == "sdpa":
                 text_config = model.config.get_text_config(decoder=True)
                 stack.enter_context(masks_within_documents(reading.attention, text_config, starts))
         return model(**arguments).logits
