@@ -74,12 +74,12 @@ def prepare_model(
         module.eval().requires_grad_(False)
     _check_ranks_agree(module, state)
     tune_process(state.device)
-    keep_freed_memory(state.device)
 
     dtypes = {parameter: parameter.dtype for parameter in module.parameters()}
     own_marks = {parameter: set(vars(parameter)) for parameter in dtypes}
     model = _place(module, state, precision, strategy != "zero3", files)
     buckets = distribute(model, state, options)
+    keep_freed_memory(state.device)
     distributed = None
     if optimizer is not None:
         check = functools.partial(check_parameters, model, to_step=True)
