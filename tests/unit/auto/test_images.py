@@ -20,7 +20,7 @@ from megaloom.models.auto.images import Processor, _load
 from megaloom.tools.dry_run import dry_run
 from megaloom.tools.export import export
 from megaloom.tools.generate import Sampling, generate
-from megaloom.tools.verify.logical import owned_gradients
+from megaloom.tools.verify.logical import local_weights, owned_gradients
 from megaloom.training.build import stage_layers
 from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.datasets import open_datasets
@@ -109,10 +109,10 @@ def gradients(configs):
     return found
 
 
-def plain_gradients(model, folder):
+def plain_gradients(model, folder, talks=TALKS):
     processor, total, count = _load(Processor(str(folder))), 0, 0
     asker, answerer, end = processor.tokenizer.convert_tokens_to_ids(["<user>", "<assistant>", "<end>"])
-    for messages in TALKS:
+    for messages in talks:
         parts = (part for message in messages for part in message["content"])
         images = [picture(int(part["path"][0])) for part in parts if part["type"] == "image"]
         text = processor.apply_chat_template(messages)
@@ -143,6 +143,50 @@ def test_gradients_are_those_of_transformers(kind, tmp_path):
     assert any(each.any() for name, each in expected.items() if "vis" in name)
     for by_rank in zip(*on_ranks(2, gradients, configs), strict=True):
         assert_same_tensors(assemble(by_rank), expected, 1e-3 if kind == "gemma3" else 1e-4)
+
+
+def gradients_by_step_and_weights(configs, steps):
+    found = []
+    for config in configs:
+        with joined(config) as (config, state):
+            load_initial_weights(trainer := Trainer(config, state))
+
+            def look_and_update(trainer=trainer, update=trainer.optimizer.step):
+                found.append(owned_gradients(trainer))
+                return update()
+
+            trainer.optimizer.step = look_and_update
+            for number, batches in enumerate(steps, 1):
+                filler = batches[0] | {"loss_mask": batches[0]["loss_mask"] * 0}
+                dealt = [*batches, filler, filler, filler][state.dp.rank :: state.dp.size]
+                trainer.train_step(number, iter(dealt))
+            found.append(local_weights(trainer))
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", WITH_IMAGES)
+def test_a_step_with_no_image_on_any_rank(kind, tmp_path):
+    """As the first step, and after one with images, whose gradient for the tower must not linger."""
+    model, steps, expected = save_with_images(folder := tmp_path / "model", kind), [], []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for talks, has_images in ((TALKS[3:], False), (TALKS[:3], True), (TALKS[3:], False)):
+        config = config_for(folder, write(tmp_path, [{"messages": each} for each in talks]))
+        steps.append(batches_of(config))
+        expected.append(plain_gradients(model, folder, talks))
+        assert len(steps[-1]) <= 4 and all(("pixel_values" in each) == has_images for each in steps[-1])
+        assert any(each.any() for name, each in expected[-1].items() if "vis" in name) == has_images
+        optimizer.step()
+        optimizer.zero_grad()
+    expected.append({name: each.detach() for name, each in model.named_parameters()})
+
+    sgd = {"name": "sgd", "lr": 0.01, "min_lr": 0.01, "momentum": 0, "weight_decay": 0, "warmup_steps": 0}
+    config = config.updated(train={"steps": 3, "global_batch_size": 4}, optimizer=sgd | {"clip_grad": None})
+    layouts = [{"data_parallel": "zero3"}, {"pp": 2, "layers_per_stage": [1, 2]}, {"tp": 2}]
+    configs = [config.updated(parallel=layout) for layout in layouts]
+    found = zip(*on_ranks(2, gradients_by_step_and_weights, configs, steps), strict=True)
+    for by_rank, plain in zip(found, expected * len(layouts), strict=True):
+        assert_same_tensors(assemble(by_rank), plain, 1e-3 if kind == "gemma3" else 1e-4)
 
 
 @pytest.fixture(scope="module")
