@@ -9,6 +9,7 @@ import transformers
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from benchmarks import census
+from benchmarks.census_plain import tiny_configs
 from megaloom import UserError
 from megaloom.models.auto import initial_values
 from megaloom.models.auto.outline import outline_of
@@ -37,12 +38,6 @@ def errors_of(configs):
     return errors
 
 
-def census_of(kinds, scratch):
-    for kind in kinds:
-        (scratch / kind).mkdir(exist_ok=True)
-        census.on_rank(kind, ["zero3", "pp2", "tp2"], scratch / kind)
-
-
 @pytest.mark.parametrize(
     "kinds",
     [
@@ -52,11 +47,10 @@ def census_of(kinds, scratch):
         ),
     ],
 )
-def test_a_sample_of_the_census(kinds, tmp_path):
-    on_ranks(2, census_of, kinds, tmp_path)
-    for kind in kinds:
-        for layout in ("zero3", "pp2", "tp2"):
-            assert (tmp_path / kind / layout).read_text().startswith("agrees"), (kind, layout)
+def test_a_sample_of_the_census(kinds):
+    layouts = ["zero3", "pp2", "tp2"]
+    for kind, outcomes in census.census_of(kinds, layouts).items():
+        assert all(outcomes[layout].startswith("agrees") for layout in layouts), (kind, outcomes)
 
 
 @pytest.mark.slow
@@ -118,7 +112,7 @@ def test_the_balance_loss_is_that_of_transformers_for_each_layer_and_sequence():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama4_text", "bloom"])
 def test_packing_where_a_model_keeps_its_own_attention(kind):
-    config = config_of(census.tiny_configs(kind)[0], model={"files_from": None}, data=PACKED)
+    config = config_of(tiny_configs(kind)[0], model={"files_from": None}, data=PACKED)
     assert survey_of(config.model.blueprint).reading.attention != "megaloom"
     assert on_ranks(1, errors_of, [config])[0][0] < 1e-4
 
@@ -141,7 +135,7 @@ def test_fp8_and_compilation(kind, train_keys):
 
 @pytest.mark.slow
 def test_bf16_where_a_model_keeps_parameters_in_fp32():
-    model = config_of(census.tiny_configs("inkling2_text")[0], model={"files_from": None}).model
+    model = config_of(tiny_configs("inkling2_text")[0], model={"files_from": None}).model
     small = config_of("llama").updated(model=model.shrunken(config_of("llama").parallel, 16))
     narrow, wide = (
         train(small.updated(train={"precision": each}), 1, tokens)[0] for each in ("bf16", "fp32")
