@@ -1,4 +1,4 @@
-"""A user's installs: the wheel in a fresh environment, with no constraints, at both ends of the ranges."""
+"""A user's installs: from a wheel or a git URL into a fresh environment, with no constraints, at both ends of the ranges."""
 
 import json
 import os
@@ -27,7 +27,9 @@ pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 README = (ROOT / "README.md").read_text()
-EXTRAS = ["parquet", "zstd", "sentencepiece", "wandb"]  # Transformer Engine needs a GPU's toolkit to build.
+EXTRAS = ["parquet", "zstd", "sentencepiece", "wandb"]
+# These rule out the oldest of other packages. Transformer Engine needs a GPU's toolkit to build.
+NEWER_EXTRAS = ["eval", "s3", "gcs"]
 TORCH = re.search(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[0]
 CUDA_TORCH = re.search(r"^CUDA_TORCH := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
 TEXTS = [topics[name].strip() for name in sorted(topics)]
@@ -85,11 +87,22 @@ def lower_bound(requirement):
     return Version(version)
 
 
-def build_wheel(user, folder):
-    """From a copy, since setuptools builds in the tree and would pack what an earlier build left there."""
+def copy_source(folder):
+    """setuptools builds in the tree, and would pack what an earlier build left there."""
     shutil.copytree(ROOT / "megaloom", folder / "megaloom", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
+
+
+def git_url(user, folder):
+    copy_source(folder)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m source"):
+        user.run("git -C", folder, *command.split())
+    return f"git+{folder.as_uri()}"
+
+
+def build_wheel(user, folder):
+    copy_source(folder)
     files = {str(path.relative_to(folder)) for path in (folder / "megaloom").rglob("*") if path.is_file()}
     user.run("pip wheel --no-deps --wheel-dir", folder, folder)
     [wheel] = folder.glob("*.whl")
@@ -105,8 +118,9 @@ def user(tmp_path):
 
 @pytest.mark.parametrize("end", ["newest", "oldest"])
 def test_the_readme_works_from_a_plain_install(end, user, tmp_path):
-    wheel = build_wheel(user, tmp_path / "source")
-    user.install(wheel, PROJECT["dependencies"], end)
+    source = tmp_path / "source"
+    url = git_url(user, source) if end == "oldest" else build_wheel(user, source).as_uri()
+    user.install(f"megaloom @ {url}", PROJECT["dependencies"], end)
     assert user.run("megaloom --version") == f"megaloom {__version__}\n"
     run_the_demo(user)
     prepare_data(user)
@@ -115,9 +129,15 @@ def test_the_readme_works_from_a_plain_install(end, user, tmp_path):
     export_and_report(user)
 
     # Only now, since an extra may bring, or hold back, a package that the plain install needs.
-    extras = [line for name in EXTRAS for line in PROJECT["optional-dependencies"][name]]
-    user.install(f"{wheel}[{','.join(EXTRAS)}]", PROJECT["dependencies"] + extras, end)
+    names = EXTRAS + NEWER_EXTRAS * (end == "newest")
+    extras = [line for name in names for line in PROJECT["optional-dependencies"][name]]
+    user.install(f"megaloom[{','.join(names)}] @ {url}", PROJECT["dependencies"] + extras, end)
     use_the_extras(user)
+    if end == "newest":
+        user.run(
+            "python -c", "import fsspec; fsspec.get_filesystem_class('s3'), fsspec.get_filesystem_class('gs')"
+        )
+        follow_the_tutorial(user)
 
 
 def test_the_main_job_runs_on_the_cuda_path_from_a_plain_install(user, tmp_path):
@@ -210,3 +230,23 @@ def use_the_extras(user):
     user.run(f"megaloom train run.yaml {SMALLER} --run_dir logged --train.steps 1 --train.wandb.project test")
     [log] = (user.home / "logged").glob("wandb/offline-run-*/*.wandb")
     assert b"grad_norm" in log.read_bytes()
+
+
+def follow_the_tutorial(user):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    printed = user.run("sh -e -c", "".join(["mkdir tutorial; cd tutorial\n", *blocks]))
+    folder = user.home / "tutorial"
+    rows = read_metrics(folder / "runs/pretrain")
+    assert [row["step"] for row in rows] == list(range(10, 101, 10)) and rows[-1]["loss"] < 4.6
+    assert read_metrics(folder / "runs/dpo")[-1]["margin"] > 0.1
+    assert float(re.search(r" acc +([\d.]+)", printed)[1]) > 0.9 and "\nyes\n" in printed
+
+    tokenizer, model = (
+        kind.from_pretrained(folder / "exported") for kind in (AutoTokenizer, AutoModelForCausalLM)
+    )
+    asked = tokenizer.apply_chat_template([{"role": "user", "content": "abs"}], return_tensors="pt")
+    assert (
+        tokenizer.decode(model.generate(**asked, max_new_tokens=5)[0], skip_special_tokens=True) == "abs?no"
+    )

@@ -86,8 +86,7 @@ def pairwise_cases():
         yield tries[best]
 
 
-@pytest.mark.parametrize("case", list(pairwise_cases()), ids=lambda case: "-".join(map(str, case.values())))
-def test_every_pair_of_choices_matches_the_oracle(case):
+def sections_of(case):
     parallel = {key: case[key] for key in case.keys() - {"cp", "recompute", "tied", "overlaps", "offload"}}
     if case["overlaps"]:
         parallel["overlap_tp"], parallel["keep_gathered"] = (
@@ -105,7 +104,19 @@ def test_every_pair_of_choices_matches_the_oracle(case):
     }
     train_section = {"recompute": case["recompute"], "steps": 2, "global_batch_size": 8}
     sections = {"train": train_section, "data": PACKED, "optimizer": {"offload": case["offload"]}}
-    check(ranks_for(case), model=model, parallel=parallel, **sections)
+    return {"model": model, "parallel": parallel, **sections}
+
+
+def name_of(case):
+    return "-".join(map(str, case.values()))
+
+
+CASES = list(pairwise_cases())
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_every_pair_of_choices_matches_the_oracle(case):
+    check(ranks_for(case), **sections_of(case))
 
 
 @pytest.mark.slow

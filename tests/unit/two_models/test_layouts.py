@@ -7,6 +7,7 @@ from megaloom.data.corpus.mock import MOCK
 from tests.support.runs import assert_same_steps, train
 from tests.support.tiny import global_batch, tiny_config
 from tests.unit.huggingface.helpers import saved, tiny_gpt2, tiny_llama
+from tests.unit.training import test_sparse_and_long as sweep
 
 SP, ZERO3 = {"sequence_parallel": True}, {"data_parallel": "zero3"}
 EXPERTS = {"num_experts": 4, "top_k": 2, "balance_loss_weight": 0.01}
@@ -88,3 +89,21 @@ def test_adapters_against_the_model_without_them(parallel, tmp_path):
 def test_distillation_from_another_family(ranks, parallel, model, tmp_path):
     tiny_gpt2(n_embd=32, n_layer=2, n_inner=48).save_pretrained(tmp_path)
     check(ranks, parallel, {"distill": {"teacher": tmp_path, "weight": 0.6, "temperature": 2.0}}, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", sweep.CASES, ids=sweep.name_of)
+def test_the_sweep_over_layouts(case):
+    """Its cases take the two losses by turns."""
+    config = tiny_config(**sweep.sections_of(case))
+    if sweep.CASES.index(case) % 2:
+        config = config.updated(train={"distill": {"teacher": MOCK, "weight": 0.5}})
+    else:
+        config = config.updated(
+            train={"preference": {"reference": MOCK}}, data={"preferences": MOCK, "eod_token": 0}
+        )
+    config = config.updated(model={"init_std": 0.2, "num_layers": 3}, train={"steps": 1})
+    alone = config.model_copy(update={"parallel": type(config.parallel)()})
+    assert_same_steps(
+        train(config, sweep.ranks_for(case), paired_batch), train(alone, 1, paired_batch), 1e-10
+    )
