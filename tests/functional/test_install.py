@@ -1,4 +1,4 @@
-"""A user's installs: from a wheel or a git URL into a fresh environment, with no constraints, at both ends of the ranges."""
+"""A user's installs, from a wheel or a git URL, with no constraints, at both ends of the ranges."""
 
 import json
 import os

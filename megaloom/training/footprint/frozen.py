@@ -25,7 +25,7 @@ class _Sizes(NamedTuple):
     hidden: int
 
 
-_known = WeakIdKeyDictionary()
+_known: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def frozen_elements(config: Config, layout: Layout) -> tuple[float, float]:
