@@ -1,4 +1,4 @@
-"""Pipeline schedules as lists of actions, one executor that runs them, and a simulator that checks them."""
+"""Pipeline schedules as lists of actions, one executor that runs them, and a simulator that times them."""
 
 from megaloom.core.pipeline.stage import Stage, TensorSpec
 

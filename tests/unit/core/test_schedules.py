@@ -13,7 +13,8 @@ from megaloom.core.pipeline.actions import (
 )
 from megaloom.core.pipeline.partition import balance_layers
 from megaloom.core.pipeline.schedules import build_schedule, stage_owners
-from megaloom.core.pipeline.simulator import ScheduleError, check_transfers, simulate
+from megaloom.core.pipeline.simulator import ScheduleError
+from tests.support.schedules import check_transfers, simulate
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import yaml
 from megaloom import Config
 from megaloom.cli import main
 from megaloom.core.pipeline.schedules import build_schedule
-from megaloom.core.pipeline.simulator import simulate
 from megaloom.models.building import parameter_shapes
 from megaloom.models.families.llama import LlamaProvider
 from megaloom.models.layers.mlp import MLP
@@ -15,6 +14,7 @@ from megaloom.tools.plan import load_hardware, measure_hardware, plan, predict, 
 from megaloom.training.config.checks import check_run
 from megaloom.training.config.schema import ParallelConfig
 from megaloom.training.footprint.pipeline import idle_microbatches
+from tests.support.schedules import simulate
 from tests.unit.plan.helpers import EXAMPLES, large_config, small_config
 
 H100 = load_hardware("h100")
