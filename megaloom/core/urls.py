@@ -8,7 +8,6 @@ from typing import Any
 
 from megaloom.core.errors import UserError
 from megaloom.core.stores.failures import SECRET, cause_of
-from megaloom.core.stores.patience import Unreachable as Unreachable
 from megaloom.core.stores.patience import concurrently, patiently
 
 Details = dict[str, Any]

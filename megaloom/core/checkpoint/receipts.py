@@ -50,8 +50,8 @@ def collect(mailbox: Place, rank: int, ranks: int, level: int, is_late: Callable
     return Contents.merged(parts)
 
 
-def pass_on(contents: Contents, draft: Place, rank: int, level: int, mailbox: Place | None = None) -> None:
-    leave(write_pages(contents, draft / f"rank_{rank:05d}.{level}.pages"), mailbox or draft, rank, level + 1)
+def pass_on(contents: Contents, draft: Place, rank: int, level: int, mailbox: Place) -> None:
+    leave(write_pages(contents, draft / f"rank_{rank:05d}.{level}.pages"), mailbox, rank, level + 1)
 
 
 def _path_of(mailbox: Place, rank: int, level: int) -> Place:

@@ -29,9 +29,9 @@ class HuggingFaceWeights:
         family: Family,
         model: Architecture,
         shapes: Mapping[str, tuple[int, ...]],
-        buffers: Mapping[str, tuple[int, ...]] | None = None,
+        buffers: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self._folder, buffers = folder, buffers or {}
+        self._folder = folder
         stored = stored_tensors(folder, family.ignored_tensors)
         names = {prefix + _current_name(key, family) for key in stored for prefix in ("", family.base_prefix)}
         self._pieces = {name: _pieces_among(names, family, name, shapes[name], model) for name in shapes}

@@ -10,7 +10,7 @@ from megaloom.core.data_parallel.choose import check_options
 from megaloom.core.device.hardware import gpu_count, has_bf16
 from megaloom.core.errors import UserError
 from megaloom.core.kernels import backend
-from megaloom.core.urls import Unreachable
+from megaloom.core.stores.patience import Unreachable
 from megaloom.data.tokenizers import sentencepiece_files
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.models.provider import ModelProvider

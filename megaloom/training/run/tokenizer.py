@@ -10,7 +10,7 @@ from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.errors import UserError
 from megaloom.core.files import DamagedCheckpoint
 from megaloom.core.stores.path import Place
-from megaloom.core.urls import Unreachable
+from megaloom.core.stores.patience import Unreachable
 from megaloom.data.tokenizers.files import TOKENIZER_JSON
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.data.tokenizers.tokenizer import Tokenizer

@@ -50,7 +50,7 @@ def save_as_if(folder, stages, holders, matrices):
                 most, sum(len(e.pieces) for section in contents.tensors.values() for e in section.values())
             )
             if level < levels - 1:
-                receipts.pass_on(contents, folder, rank, level)
+                receipts.pass_on(contents, folder, rank, level, folder)
     notes = {
         "step": 0,
         "layout": {},

@@ -13,7 +13,7 @@ from megaloom.cli import main
 from megaloom.core import settings
 from megaloom.core.checkpoint import open_checkpoint
 from megaloom.core.stores import patience
-from megaloom.core.urls import Unreachable
+from megaloom.core.stores.patience import Unreachable
 from megaloom.tools.show_data import step_samples
 from megaloom.training.run.checkpointing import _SAVE_DUE, Checkpointing
 from megaloom.training.run.lock import RunLock

@@ -14,6 +14,7 @@ from megaloom import Config, UserError
 from megaloom.core import urls
 from megaloom.core.stores import s3
 from megaloom.core.stores.path import Fence, StorePath
+from megaloom.core.stores.patience import Unreachable
 from megaloom.data.ingest.stored import find_stored
 from tests.support import proxy as faults
 from tests.support.s3 import aim_at, client
@@ -39,7 +40,7 @@ def test_an_outage_never_passes_for_absence(proxy, impatient, fault):
     proxy.rule = lambda request: fault if "data/y" in request.path else None
     whole = functools.partial(urls.matching, f"{proxy.bucket}/data/*/*.txt")
     for look in (folder.exists, folder.is_dir, (folder / "a.txt").is_file, folder.iterdir, whole):
-        with pytest.raises(urls.Unreachable, match=r"data/y.* can't be reached"):
+        with pytest.raises(Unreachable, match=r"data/y.* can't be reached"):
             look()
 
 
@@ -59,7 +60,7 @@ def test_a_web_server_that_is_down_has_not_lost_its_files(tmp_path, impatient, m
         assert [file.size for file in find_stored([f"{home}/*.txt"])[0]] == [3]
         assert urls.matching(f"{home}/b.txt") == {}
         server.shutdown()
-    with pytest.raises(urls.Unreachable):
+    with pytest.raises(Unreachable):
         urls.matching(f"{home}/a.txt")
 
 
