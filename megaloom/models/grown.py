@@ -1,6 +1,5 @@
 """Saved weights for another size of vocabulary than they were trained with."""
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -36,11 +35,9 @@ class Grown:
     def _mean(self, name: str) -> Tensor:
         """Over whole rows and in one order, so that every layout gets the same bits."""
         if name not in self._means:
-            rows, *rest = self._source.shapes[name]
-            step, total = max(_SUMMED_AT_ONCE // math.prod(rest), 1), torch.zeros((), device="cpu")
-            for start in range(0, rows, step):
-                box = (slice(start, min(start + step, rows)), *boxes.whole(tuple(rest)))
+            shape, total = self._source.shapes[name], torch.zeros((), device="cpu")
+            for box in boxes.cut_to_size(boxes.whole(shape), _SUMMED_AT_ONCE):
                 part = self._source.read(name, box)
                 total = total + part.sum(0, dtype=torch.float64)
-            self._means[name] = (total / rows).to(part.dtype)
+            self._means[name] = (total / shape[0]).to(part.dtype)
         return self._means[name]

@@ -62,6 +62,12 @@ def whole(shape: Sequence[int]) -> Box:
     return tuple(slice(0, size) for size in shape)
 
 
+def completed(box: Box, shape: Sequence[int]) -> Box:
+    """Dimensions that `box` leaves out or leaves open become whole."""
+    sides = zip((*box, *whole(shape)[len(box) :]), shape, strict=True)
+    return tuple(slice(*side.indices(size)[:2]) for side, size in sides)
+
+
 def corner_of(box: Box) -> tuple[int, ...]:
     return tuple(side.start for side in box)
 

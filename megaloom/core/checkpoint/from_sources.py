@@ -10,8 +10,8 @@ from megaloom.core.checkpoint import boxes
 from megaloom.core.checkpoint.boxes import Box
 from megaloom.core.checkpoint.contents import Contents, Entry, File, Piece, checksum
 from megaloom.core.checkpoint.extras import pack
-from megaloom.core.checkpoint.header import DTYPE_NAMES, safetensors_header
-from megaloom.core.checkpoint.index import BLOCK_BYTES, Index, write_index
+from megaloom.core.checkpoint.header import DTYPE_NAMES, piece_key, safetensors_header
+from megaloom.core.checkpoint.index import BLOCK_BYTES, Index, block_checksums, write_index
 from megaloom.core.checkpoint.reader import as_bytes
 from megaloom.core.checkpoint.source import TensorSource
 from megaloom.core.files import inside
@@ -25,10 +25,6 @@ class _Part(NamedTuple):
     name: str
     box: Box
     dtype: torch.dtype
-
-    @property
-    def key(self) -> str:
-        return f"{self.section}/{self.name}@{','.join(map(str, boxes.corner_of(self.box)))}"
 
 
 def write_checkpoint(
@@ -62,10 +58,9 @@ def _by_file(sections: Mapping[str, TensorSource]) -> Iterator[list[_Part]]:
     for section, source in sections.items():
         for name, shape in source.shapes.items():
             dtype = source.read(name, boxes.whole([min(side, 1) for side in shape])).dtype
+            whole = boxes.whole(shape)
             # A tensor without elements still needs its entry.
-            for box in list(boxes.cut_to_size(boxes.whole(shape), _ELEMENTS_IN_A_PIECE)) or [
-                boxes.whole(shape)
-            ]:
+            for box in list(boxes.cut_to_size(whole, _ELEMENTS_IN_A_PIECE)) or [whole]:
                 if size >= _FILE_BYTES:
                     yield parts
                     parts, size = [], 0
@@ -78,14 +73,16 @@ def _write_file(
     path: Path, parts: list[_Part], sections: Mapping[str, TensorSource], contents: Contents
 ) -> None:
     parts = sorted(parts, key=lambda part: -part.dtype.itemsize)  # Then every tensor is aligned.
-    header = safetensors_header((part.key, part.dtype, boxes.shape_of(part.box)) for part in parts)
+    header = safetensors_header(
+        (piece_key(section, name, box), dtype, boxes.shape_of(box)) for section, name, box, dtype in parts
+    )
     with path.open("wb") as file:
         file.write(header)
         for section, name, box, dtype in parts:
             values = sections[section].read(name, box)
             assert (values.shape, values.dtype) == (boxes.shape_of(box), dtype)
             memory = as_bytes(values.contiguous()).numpy().data
-            crc32 = [checksum(memory[at : at + BLOCK_BYTES]) for at in range(0, len(memory), BLOCK_BYTES)]
+            crc32 = block_checksums(memory)
             corner, shape = boxes.corner_of(box), boxes.shape_of(box)
             piece = Piece(corner=corner, shape=shape, file=path.name, offset=file.tell(), crc32=crc32)
             entry = Entry(shape=sections[section].shapes[name], dtype=DTYPE_NAMES[dtype], pieces=[piece])

@@ -6,10 +6,16 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from megaloom.core.checkpoint.boxes import Box, corner_of
 from megaloom.core.checkpoint.index import DTYPES
 from megaloom.core.errors import UserError
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def piece_key(section: str, name: str, box: Box) -> str:
+    """What a piece of a checkpoint is called in its file."""
+    return f"{section}/{name}@{','.join(map(str, corner_of(box)))}"
 
 
 def safetensors_header(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]], **metadata: str) -> bytes:

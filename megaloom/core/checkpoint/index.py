@@ -78,6 +78,10 @@ class Index(Contents):
         )
 
 
+def block_checksums(memory: memoryview) -> list[str]:
+    return [checksum(memory[start : start + BLOCK_BYTES]) for start in range(0, len(memory), BLOCK_BYTES)]
+
+
 def write_index(folder: Place, index: Index) -> None:
     index = index.model_copy(update=dict(write_pages(index, folder / _PAGES)))
     header = {"format": FORMAT, "version": VERSION, "step": index.step}

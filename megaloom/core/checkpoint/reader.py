@@ -168,9 +168,7 @@ class StoredTensors:
 
     def read(self, name: str, box: Box = ()) -> Tensor:
         """Dimensions that `box` leaves out or leaves open are read whole."""
-        shape = self.shapes[name]
-        sides = zip((*box, *boxes.whole(shape)[len(box) :]), shape, strict=True)
-        box = tuple(slice(*side.indices(size)[:2]) for side, size in sides)
+        box = boxes.completed(box, self.shapes[name])
         out = torch.empty(boxes.shape_of(box), dtype=self.dtype(name), device="cpu")
         self.read_into(name, box, out)
         return out

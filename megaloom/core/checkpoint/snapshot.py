@@ -9,8 +9,8 @@ from torch import Tensor
 from megaloom.core.checkpoint.background import in_background
 from megaloom.core.checkpoint.boxes import Box, corner_of, whole
 from megaloom.core.checkpoint.contents import Contents, Entry, File, Piece, checksum
-from megaloom.core.checkpoint.header import DTYPE_NAMES, safetensors_header
-from megaloom.core.checkpoint.index import BLOCK_BYTES
+from megaloom.core.checkpoint.header import DTYPE_NAMES, piece_key, safetensors_header
+from megaloom.core.checkpoint.index import block_checksums
 from megaloom.core.checkpoint.reader import as_bytes
 from megaloom.core.device.streams import StreamMarker
 from megaloom.core.files import write_durably
@@ -32,7 +32,7 @@ class Item(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.section}/{self.name}@{','.join(map(str, corner_of(self.box)))}"
+        return piece_key(self.section, self.name, self.box)
 
 
 class Snapshot:
@@ -62,7 +62,7 @@ class Snapshot:
         header = safetensors_header((item.key, item.values.dtype, item.values.shape) for item in items)
         data = [as_bytes(item.values).numpy().data for item in items]
         # The library's writer would copy the tensors once more. Checksums are ready before the disk is.
-        checksums = in_background(lambda: [_block_checksums(memory) for memory in data])
+        checksums = in_background(lambda: [block_checksums(memory) for memory in data])
         write_durably(path, header, *data)
 
         contents, offset = Contents(), len(header)
@@ -74,7 +74,3 @@ class Snapshot:
             offset += item.values.nbytes
         contents.files[path.name] = File(size=offset, head=len(header), crc32=checksum(header))
         return contents
-
-
-def _block_checksums(memory: memoryview) -> list[str]:
-    return [checksum(memory[start : start + BLOCK_BYTES]) for start in range(0, len(memory), BLOCK_BYTES)]

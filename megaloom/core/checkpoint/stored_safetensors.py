@@ -31,8 +31,7 @@ class TensorInStore:
             raise UserError(
                 f"{self.path} has a tensor of the dtype {self.code}, which megaloom does not read."
             )
-        sides = zip((*box, *boxes.whole(self.shape)[len(box) :]), self.shape, strict=True)
-        box = tuple(slice(*side.indices(size)[:2]) for side, size in sides)
+        box = boxes.completed(box, self.shape)
         if not boxes.volume(box):
             return torch.empty(boxes.shape_of(box), dtype=dtype, device="cpu")
         strides = boxes.strides_of(self.shape)

@@ -1,6 +1,5 @@
 """The weights of a Hugging Face model under our names, read a box at a time."""
 
-import math
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
 
@@ -105,8 +104,7 @@ class HuggingFaceWeights:
         shape, code = self._theirs[first].shape, self._theirs[first].code
         if (shape, code) != (self._theirs[second].shape, self._theirs[second].code) or not shape:
             return False
-        step = max(_COMPARED_AT_ONCE // max(math.prod(shape[1:]), 1), 1)
-        parts = ((slice(start, min(start + step, shape[0])),) for start in range(0, shape[0], step))
+        parts = boxes.cut_to_size(boxes.whole(shape), _COMPARED_AT_ONCE)
         return all(self._read_theirs(first, box).equal(self._read_theirs(second, box)) for box in parts)
 
     def _check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
