@@ -9,6 +9,7 @@ from torch import Tensor
 from megaloom.core import comm
 from megaloom.core.context_parallel.split import chunks_of, starts_within
 from megaloom.core.kernels import block_attention
+from megaloom.core.kernels.attention_kernels import row_starts
 from megaloom.core.kernels.block_attention import Visibility
 from megaloom.core.kernels.merged_attention import gradient_of_sinks
 from megaloom.core.kernels.numerics import wide
@@ -136,7 +137,7 @@ def _blocks(
     half = query.shape[1] // 2
     length = 2 * half * group.size
     if starts is None:
-        starts = torch.arange(len(query) + 1, dtype=torch.int32, device=query.device) * length
+        starts = row_starts(query, length)
 
     def within(chunk: int) -> Tensor:
         return starts_within(starts, length, chunk * half, (chunk + 1) * half)

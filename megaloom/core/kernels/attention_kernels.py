@@ -87,12 +87,17 @@ def _by_matmul(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, s
     return (weights @ value).view(batch, heads, length, size)
 
 
+def row_starts(query: Tensor, length: int) -> Tensor:
+    """The documents' offsets where each sequence, of `length` tokens, is one document."""
+    return torch.arange(len(query) + 1, dtype=torch.int32, device=query.device) * length
+
+
 def variable_length(
     query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, scoring: Scoring
 ) -> Tensor:
     length, groups = query.shape[1], query.shape[2] // key.shape[2]
     if starts is None:
-        starts = torch.arange(len(query) + 1, dtype=torch.int32, device=query.device) * length
+        starts = row_starts(query, length)
     options: dict[str, Any] = {"scale": scoring.scale, "window_size": _reach(scoring)}
     if _VARLEN_HAS_GQA:
         options["enable_gqa"] = groups > 1

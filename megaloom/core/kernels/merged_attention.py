@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megaloom.core.errors import UserError
 from megaloom.core.kernels import block_attention, flex
+from megaloom.core.kernels.attention_kernels import row_starts
 from megaloom.core.kernels.block_attention import Visibility
 from megaloom.core.kernels.numerics import wide
 from megaloom.core.kernels.scoring import Scoring
@@ -47,7 +48,7 @@ def _share(log_total: Tensor, sinks: Tensor) -> Tensor:
 
 def _visibility(query: Tensor, starts: Tensor | None, causal: bool, window: int | None) -> Visibility:
     if starts is None:
-        starts = torch.arange(len(query) + 1, dtype=torch.int32, device=query.device) * query.shape[1]
+        starts = row_starts(query, query.shape[1])
     return Visibility(starts, starts, causal, window)
 
 

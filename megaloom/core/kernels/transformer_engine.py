@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaloom.core.kernels.fp8 import GRADIENTS, VALUES, padded
+from megaloom.core.kernels.fp8 import ALIGNMENT, GRADIENTS, VALUES, padded
 from megaloom.core.kernels.matmul import Multiplies, Operand, written
 from megaloom.core.kernels.scoring import Scoring
 
@@ -53,11 +53,8 @@ class ScaledMultiplies(Multiplies):
         [grad], [rows] = grad_output, inputs
         if not rows.numel():
             return
-        if (
-            total.dtype == torch.float32
-            and total.is_contiguous()
-            and not any(size % 16 for size in total.shape)
-        ):
+        is_aligned = not any(size % ALIGNMENT for size in total.shape)
+        if total.dtype == torch.float32 and total.is_contiguous() and is_aligned:
             _gemm(rows, grad, "NT", total.dtype, total)
         else:
             total.add_(_gemm(rows, grad, "NT", torch.float32)[: len(total), : total.shape[1]])

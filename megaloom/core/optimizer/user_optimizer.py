@@ -13,6 +13,7 @@ from torch import Tensor, nn, optim
 from megaloom.core import comm
 from megaloom.core.data_parallel.strategy import DataParallel
 from megaloom.core.errors import UserError
+from megaloom.core.kernels.numerics import wide
 from megaloom.core.optimizer.distributed import DistributedOptimizer, States
 from megaloom.core.optimizer.user_checks import ELEMENTWISE, has_stepped, inner_optimizers
 from megaloom.core.sharding import spec_of
@@ -236,7 +237,7 @@ class UserOptimizer(DistributedOptimizer):
         state = self.buckets.state
         is_tensor = isinstance(loss, Tensor)
         total = loss.detach() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
-        total = total.to(state.device, torch.promote_types(total.dtype, torch.float32), copy=True)
+        total = total.to(state.device, wide(total.dtype), copy=True)
         comm.all_reduce(total.view(-1), state.dp_cp).wait()
         mean = total / state.dp_cp.size
         return mean if is_tensor else mean.item()

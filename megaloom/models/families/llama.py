@@ -1,6 +1,7 @@
 """Llama (Touvron et al. 2023, arXiv:2302.13971): RoPE, RMSNorm, SwiGLU, no biases, and optionally GQA."""
 
 from dataclasses import replace
+from typing import Any
 
 from megaloom.models.architecture import Positions
 from megaloom.models.huggingface import Family, Key, RotaryKeys, Tensors
@@ -10,6 +11,11 @@ from megaloom.models.provider import ModelProvider
 _OURS, _THEIRS = "layers.{layer}.", "model.layers.{layer}."
 _ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "geglu_tanh")
+
+
+def qkv_rows(model: Any) -> list[int]:
+    return [heads * model.head_size for heads in (model.num_heads, model.num_kv_heads, model.num_kv_heads)]
+
 
 LLAMA = Family(
     model_type="llama",
@@ -37,9 +43,7 @@ LLAMA = Family(
         Tensors("embedding", "model.embed_tokens"),
         Tensors(_OURS + "attention_norm", _THEIRS + "input_layernorm"),
         Tensors(
-            _OURS + "attention.qkv",
-            *(f"{_THEIRS}self_attn.{part}_proj" for part in "qkv"),
-            rows=lambda model: [n * model.head_size for n in (model.num_heads, *[model.num_kv_heads] * 2)],
+            _OURS + "attention.qkv", *(f"{_THEIRS}self_attn.{part}_proj" for part in "qkv"), rows=qkv_rows
         ),
         Tensors(_OURS + "attention.output", _THEIRS + "self_attn.o_proj"),
         Tensors(_OURS + "mlp_norm", _THEIRS + "post_attention_layernorm"),

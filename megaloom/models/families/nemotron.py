@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megaloom.models.architecture import Positions
 from megaloom.models.families.grouped_routing import GroupedRoutingProvider, router_keys
-from megaloom.models.families.llama import LLAMA, llama_keys
+from megaloom.models.families.llama import LLAMA, llama_keys, qkv_rows
 from megaloom.models.families.qwen import is_dense, is_sparse
 from megaloom.models.families.recurrent import RecurrentFields
 from megaloom.models.huggingface import Key, Keys, Tensors
@@ -95,11 +95,7 @@ _MAMBA = {"input": "in_proj", "output": "out_proj", "taps": "conv1d.weight", "co
 _MAMBA |= {"log_rate": "A_log", "step_bias": "dt_bias", "skip": "D", "gain": "norm.weight"}
 _ATTENTION = [
     Tensors(_OURS + "attention_norm", _THEIRS + "norm"),
-    Tensors(
-        _OURS + "attention.qkv",
-        *(f"{_MIXER}{part}_proj" for part in "qkv"),
-        rows=lambda model: [n * model.head_size for n in (model.num_heads, *[model.num_kv_heads] * 2)],
-    ),
+    Tensors(_OURS + "attention.qkv", *(f"{_MIXER}{part}_proj" for part in "qkv"), rows=qkv_rows),
     *_rows("attention", {"output": "o_proj"}, when=lambda model, layer: not _is_mamba(model, layer)),
     *_rows("attention", _MAMBA, when=_is_mamba),
 ]
