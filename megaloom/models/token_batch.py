@@ -63,8 +63,8 @@ class TokenBatch(Microbatch):
         if positions is None:
             positions = cp.positions(tokens.shape[1], tokens.device)
         positions = positions.reshape(-1, tokens.shape[1])
-        # Padding comes last, where causal attention never looks.
         starts = _document_starts(microbatch.batch, cp)
+        # Padding comes last, where causal attention never looks.
         hidden_keys = None if causal else _padding_bias(microbatch.batch, stage.dtype)
         if starts is not None and hidden_keys is not None:
             raise UserError(

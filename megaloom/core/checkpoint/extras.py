@@ -56,9 +56,8 @@ def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
         return {TYPE: name, "value": content}
 
     def members() -> list[Any]:
-        ordered = (
-            sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-        )  # Alike on all ranks.
+        # A set is sorted, so that it is alike on all ranks.
+        ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
         return [_encode(member, tensors, f"{where}[{index}]") for index, member in enumerate(ordered)]
 
     if isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in DTYPES.values():

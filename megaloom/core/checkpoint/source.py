@@ -43,7 +43,7 @@ class Holding(NamedTuple):
 
 
 def holdings(model: LocalModel[Any], optimizer: DistributedOptimizer | None) -> Iterator[Holding]:
-    """The masters of the trained parameters, and what it keeps of each frozen one."""
+    """The masters of the trained parameters, and what this rank keeps of each frozen one."""
     if optimizer is not None:
         optimizer.settle()
     for name, parameter in model.parameters.items():

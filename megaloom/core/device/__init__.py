@@ -1,1 +1,1 @@
-"""Streams, events, generators and process tuning. With `kernels`, the only code that names torch.cuda."""
+"""Hardware, streams, transfers, offloading and process tuning. With `kernels`, the only code that names torch.cuda."""

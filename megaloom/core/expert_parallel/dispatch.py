@@ -51,9 +51,8 @@ class Dispatch:
         self._ranks, self._copies = ranks, choices.shape[1] * ranks.splits
         per_rank = num_experts * ranks.splits // ranks.size
         # A slot is one expert on one rank. They are numbered in the order of the ranks.
-        owners = (choices // per_rank * ranks.splits)[..., None] + torch.arange(
-            ranks.splits, device=choices.device
-        )
+        first_owners = choices // per_rank * ranks.splits
+        owners = first_owners[..., None] + torch.arange(ranks.splits, device=choices.device)
         slots, slot_count = owners * per_rank + (choices % per_rank)[..., None], ranks.size * per_rank
         self._is_dropped = None
         if capacity is not None:

@@ -127,10 +127,8 @@ def _scores(query: Tensor, key: Tensor, scale: float | None, soft_cap: float | N
 
 
 def _hidden(scores: Tensor, spans: Tensor) -> Tensor:
-    keys, (first, stop) = (
-        torch.arange(scores.shape[-1], device=scores.device),
-        spans[:, :, None, None, :, None],
-    )
+    keys = torch.arange(scores.shape[-1], device=scores.device)
+    first, stop = spans[:, :, None, None, :, None]
     return scores.masked_fill_((keys < first) | (keys >= stop), -torch.inf)
 
 

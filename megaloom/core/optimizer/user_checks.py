@@ -24,7 +24,7 @@ def check_optimizer(optimizer: optim.Optimizer, is_sharded: bool) -> None:
         if list(map(id, inner.param_groups)) != list(map(id, optimizer.param_groups)):
             raise UserError(
                 f"{name} steps a {type(inner).__name__} that has other parameter groups, which would miss the "
-                f"buckets. Pass one plain optimizer. To shard its state, use strategy='zero1'."
+                "buckets. Pass one plain optimizer. To shard its state, use strategy='zero1'."
             )
     if not is_sharded:
         return

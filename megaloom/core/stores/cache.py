@@ -17,14 +17,17 @@ from megaloom.core.stores.path import Place, StorePath
 
 _BYTES_AT_ONCE = 2**26
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "created", "Last-Modified")
-_TOKENIZER_FILES: tuple[str, ...] = (
+_TOKENIZER_FILES = (
     "tokenizer*.json",
     "*vocab*.json",
     "*vocab*.txt",
     "*merges*.txt",
     "*.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "config.json",
 )
-_TOKENIZER_FILES += ("special_tokens_map.json", "added_tokens.json", "chat_template.*", "config.json")
 _TEMPLATES = "additional_chat_templates"
 
 

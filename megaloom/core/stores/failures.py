@@ -33,9 +33,8 @@ def answer_in(error: Exception, url: str) -> Exception | None:
     status, code = next(filter(any, map(_response_to, chain)), (0, ""))
     if isinstance(error, UserError | IsADirectoryError | TypeError):
         return error
-    if (
-        "aiohttp.http_exceptions" in modules
-    ):  # A broken answer, to which the client itself gives a status of 400.
+    # A broken answer, to which the client itself gives a status of 400.
+    if "aiohttp.http_exceptions" in modules:
         return None
     if kinds.intersection(_NO_CREDENTIALS):
         return Refused(

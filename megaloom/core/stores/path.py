@@ -134,9 +134,8 @@ class StorePath:
             self._change(write)
             return True
         except FileExistsError:
-            with suppress(
-                FileNotFoundError
-            ):  # An earlier try may have worked, and only its answer been lost.
+            # An earlier try may have worked, and only its answer been lost.
+            with suppress(FileNotFoundError):
                 return content is not None and self.read_bytes() == content
             return False
 

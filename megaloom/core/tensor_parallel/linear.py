@@ -115,11 +115,9 @@ def linear(
     is_trained = weight.requires_grad and torch.is_grad_enabled()
     options = (is_trained, tp.overlap and in_block, kernels, tp.key, *before, *after)
     output = _Linear.apply(rows, weight, handle_of(weight), *options)
-    return (
-        output
-        if inputs.ndim == 2 or len(output) != len(rows)
-        else output.view(*inputs.shape[:-1], len(weight))
-    )
+    if inputs.ndim == 2 or len(output) != len(rows):
+        return output
+    return output.view(*inputs.shape[:-1], len(weight))
 
 
 class _Linear(torch.autograd.Function):

@@ -23,10 +23,8 @@ def expert_keys(layers: int, dense: int, experts: int, size: int) -> list[Key | 
     """The arguments are the family's defaults."""
 
     def read(unread: dict[str, Any]) -> dict[str, Any]:
-        first, shared = (
-            whole_number(unread, "first_k_dense_replace", dense),
-            whole_number(unread, "n_shared_experts", 1),
-        )
+        first = whole_number(unread, "first_k_dense_replace", dense)
+        shared = whole_number(unread, "n_shared_experts", 1)
         for key in ("first_k_dense_replace", "n_shared_experts"):
             unread.pop(key, None)
         return {

@@ -56,10 +56,8 @@ def expert_keys(layers: int, experts: int) -> Keys:
 
     def read(unread: dict[str, Any]) -> dict[str, Any]:
         counts = [unread.pop(key, None) for key in ("num_local_experts", "num_experts")]
-        every, listed = (
-            whole_number(unread, "decoder_sparse_step", 1, 1),
-            unread.pop("mlp_only_layers", None) or [],
-        )
+        every = whole_number(unread, "decoder_sparse_step", 1, 1)
+        listed = unread.pop("mlp_only_layers", None) or []
         unread.pop("decoder_sparse_step", None)
         if not isinstance(listed, list):
             raise unsupported("mlp_only_layers", listed)
@@ -115,10 +113,7 @@ _QWEN3 = replace(
         *(key for key in _QWEN2.keys if getattr(key, "ours", None) != "head_size"),
         Key("head_dim", "head_size", 128),
     ],
-    tensors=[
-        *LLAMA.tensors,
-        *QK_NORMS,
-    ],
+    tensors=[*LLAMA.tensors, *QK_NORMS],
     ignored_keys=_IDLE,
 )
 
@@ -136,11 +131,7 @@ _QWEN3_MOE = replace(
         Key("norm_topk_prob", "normalize_top_k", False),
         BalanceKey(),
     ],
-    tensors=[
-        *llama_tensors("mlp."),
-        *QK_NORMS,
-        *SPARSE_MLP,
-    ],
+    tensors=[*llama_tensors("mlp."), *QK_NORMS, *SPARSE_MLP],
     other_tensors=FUSED_EXPERTS,
 )
 

@@ -70,10 +70,8 @@ def _sparse_keys(top_k: int) -> list[Key]:
 
 def _parts(model: Any) -> list[int]:
     """The rows of queries, keys, values, gates, betas and steps."""
-    keys, values = (
-        model.recurrent_key_heads * model.recurrent_key_size,
-        model.recurrent_heads * model.recurrent_value_size,
-    )
+    keys = model.recurrent_key_heads * model.recurrent_key_size
+    values = model.recurrent_heads * model.recurrent_value_size
     return [keys, keys, values, values, model.recurrent_heads, model.recurrent_heads]
 
 
@@ -210,11 +208,9 @@ class Qwen35Provider(Qwen3Provider, RecurrentFields):
     def layer_config(self, index: int) -> LayerConfig:
         attention = {"output_gate": self.output_gate, "bias": self.qkv_bias}
         layer = super().layer_config(index).updated(attention=attention)
-        return (
-            layer
-            if self.attends_fully(index)
-            else layer.updated(recurrence=self.recurrence("gated_delta_net"))
-        )
+        if self.attends_fully(index):
+            return layer
+        return layer.updated(recurrence=self.recurrence("gated_delta_net"))
 
 
 class Qwen35MoEProvider(Qwen35Provider):

@@ -18,8 +18,11 @@ from megaloom.models.layers.attention import CrossAttention
 from megaloom.models.layers.block import Block
 from megaloom.models.stage_plan import Layer, StagePlan
 
-_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gated-gelu": "geglu_tanh", "gated-silu": "swiglu"}
-_ACTIVATIONS |= {
+_ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gated-gelu": "geglu_tanh",
+    "gated-silu": "swiglu",
     "gelu_new": "gelu_tanh",
     "silu": "silu",
     "gated-gelu_new": "geglu_tanh",

@@ -87,11 +87,8 @@ class Family:
                 if name in fields and fields[name] != value:
                     raise UserError(f"megaloom does not implement {origins[name]} together with {origin}.")
                 fields[name], origins[name] = value, origin
-        if (
-            (scaling := fields.get("rope_scaling"))
-            and scaling["type"] == "yarn"
-            and "max_positions" in fields
-        ):
+        scaling = fields.get("rope_scaling")
+        if scaling and scaling["type"] == "yarn" and "max_positions" in fields:
             scaling.setdefault("original_max_positions", fields["max_positions"])
 
         classes = unread.pop("architectures", None) or []

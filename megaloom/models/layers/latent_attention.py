@@ -19,10 +19,8 @@ class LatentAttention(nn.Module):
         latent, heads, hidden = attention.latent, attention.num_heads, config.hidden_size
         self._description, self._is_interleaved = attention, latent.interleaved
         self._heads, self._turned = heads // tp.size, attention.rope.size
-        self._kept, self._value_size = (
-            attention.head_size - self._turned,
-            attention.value_size or attention.head_size,
-        )
+        self._kept = attention.head_size - self._turned
+        self._value_size = attention.value_size or attention.head_size
         down = {"init": config.init, "bias": attention.qkv_bias}
 
         def norm(size: int) -> nn.Module:
@@ -47,10 +45,8 @@ class LatentAttention(nn.Module):
         )
 
     def forward(self, hidden: Tensor, microbatch: TokenBatch) -> Tensor:
-        own, shape = (
-            microbatch.attending(self._description, self.training),
-            (*microbatch.shape, self._heads, -1),
-        )
+        own = microbatch.attending(self._description, self.training)
+        shape = (*microbatch.shape, self._heads, -1)
         narrow = hidden
         if self.query_down is not None and self.query_norm is not None:
             narrow = self.query_norm(self.query_down(hidden))

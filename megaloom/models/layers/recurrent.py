@@ -110,9 +110,8 @@ class _Recurrent(nn.Module):
             return output
         if recurrence_libraries.takes(given):
             return recurrence_libraries.scan(given, starts)
-        return recurrence.scan(
-            given, None if starts is None else recurrence.documents_of(given.value, starts)
-        )[0]
+        documents = None if starts is None else recurrence.documents_of(given.value, starts)
+        return recurrence.scan(given, documents)[0]
 
 
 class GatedDeltaNet(_Recurrent):
