@@ -10,7 +10,7 @@ import yaml
 
 from megaloom import Config, pretrain
 from megaloom.cli import main
-from megaloom.tools.verify.shrink import make_trial
+from megaloom.tools.verify.trial import make_trial
 from tests.support.commands import ROOT, read_metrics
 from tests.support.ranks import on_ranks
 from tests.unit.huggingface.helpers import hub_folder

@@ -20,7 +20,7 @@ from megaloom.tools.verify import causes, layouts
 from megaloom.tools.verify.compare import Kind, Recorded, compare, computed, first_mismatch
 from megaloom.tools.verify.launchers import LaunchedRanks, run_here
 from megaloom.tools.verify.record import Job, job_of
-from megaloom.tools.verify.shrink import STEPS, make_trial, with_layout_dependent
+from megaloom.tools.verify.trial import STEPS, make_trial, with_layout_dependent
 from megaloom.tools.verify.verdict import Check, Verdict, row_of
 from megaloom.training import launch
 from megaloom.training.config.checks import with_device_choices

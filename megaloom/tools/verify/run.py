@@ -13,7 +13,7 @@ from megaloom.tools.verify.compare import Comparison, Kind, Recorded, computed, 
 from megaloom.tools.verify.launchers import LaunchedRanks, run_here, scratch_folder
 from megaloom.tools.verify.on_cuda import verify_on_cuda
 from megaloom.tools.verify.record import Job, job_of
-from megaloom.tools.verify.shrink import STEPS, Trial, make_trial
+from megaloom.tools.verify.trial import STEPS, Trial, make_trial
 from megaloom.tools.verify.verdict import Check, Verdict, row_of
 from megaloom.training import launch
 from megaloom.training.config.schema import Config

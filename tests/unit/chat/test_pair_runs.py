@@ -5,7 +5,7 @@ import torch
 
 from megaloom import Config, pretrain
 from megaloom.tools.show_data import show_step, step_samples
-from megaloom.tools.verify.shrink import make_trial
+from megaloom.tools.verify.trial import make_trial
 from megaloom.training.datasets import open_datasets
 from megaloom.training.footprint.batches import sample_microbatch
 from tests.unit.chat.helpers import write

@@ -6,7 +6,7 @@ from megaloom import UserError
 from megaloom.models import LlamaProvider
 from megaloom.models.building import parameter_shapes
 from megaloom.tools.verify.on_cuda import _Verification
-from megaloom.tools.verify.shrink import make_trial
+from megaloom.tools.verify.trial import make_trial
 from megaloom.training.datasets import open_datasets
 from tests.unit.verify.helpers import small_config
 
