@@ -23,7 +23,7 @@ class Fragment:
     """Which of the values this rank answers for."""
 
 
-Pieces = dict[str, Fragment]
+Fragments = dict[str, Fragment]
 
 
 @dataclass(frozen=True)
@@ -50,28 +50,30 @@ def each_parameter(trainer: Trainer) -> Iterator[tuple[str, nn.Parameter]]:
         yield from trainer.model.parameters.items()
 
 
-def local_weights(trainer: Trainer) -> Pieces:
-    return {name: _piece(p, p.detach(), torch.ones(p.shape)) for name, p in each_parameter(trainer)}
+def local_weights(trainer: Trainer) -> Fragments:
+    return {name: _fragment(p, p.detach(), torch.ones(p.shape)) for name, p in each_parameter(trainer)}
 
 
-def owned_gradients(trainer: Trainer) -> Pieces:
+def owned_gradients(trainer: Trainer) -> Fragments:
     """Call it once the gradient reduction is finished, and before the optimizer clips and clears them."""
-    pieces, scale = {}, trainer.optimizer.loss_scale
+    fragments, scale = {}, trainer.optimizer.loss_scale
     for parameter, shard in trainer.optimizer.shards.items():
         spec = spec_of(parameter)
         values, held = torch.zeros(2, math.prod(spec.local_shape), dtype=torch.float64)
         values[shard.span.start : shard.span.stop] = shard.gradient / (1 if scale is None else scale.value)
         held[shard.span.start : shard.span.stop] = 1
-        pieces[str(spec.name)] = _piece(parameter, values.view(spec.local_shape), held.view(spec.local_shape))
-    return pieces
+        fragments[str(spec.name)] = _fragment(
+            parameter, values.view(spec.local_shape), held.view(spec.local_shape)
+        )
+    return fragments
 
 
-def assemble(by_rank: Sequence[Pieces]) -> Assembled:
+def assemble(by_rank: Sequence[Fragments]) -> Assembled:
     result = Assembled()
     floor = size_floor({f"{rank}/{n}": p.values for rank, own in enumerate(by_rank) for n, p in own.items()})
-    for name in dict.fromkeys(name for pieces in by_rank for name in pieces):
-        pieces = {rank: own[name] for rank, own in enumerate(by_rank) if name in own}
-        _assemble_one(name, pieces, floor, result)
+    for name in dict.fromkeys(name for fragments in by_rank for name in fragments):
+        fragments = {rank: own[name] for rank, own in enumerate(by_rank) if name in own}
+        _assemble_one(name, fragments, floor, result)
     return result
 
 
@@ -88,12 +90,14 @@ def relative_error(found: Tensor, expected: Tensor, floor: float = 0.0) -> float
     return math.inf if math.isnan(error) else error
 
 
-def _assemble_one(name: str, pieces: Mapping[int, Fragment], floor: float, result: Assembled) -> None:
-    shape = next(iter(pieces.values())).spec.shape
+def _assemble_one(name: str, fragments: Mapping[int, Fragment], floor: float, result: Assembled) -> None:
+    shape = next(iter(fragments.values())).spec.shape
     whole, source = torch.full(shape, math.nan, dtype=torch.float64), torch.full(shape, -1)
-    for rank, piece in pieces.items():
-        padding = piece.values.clone()
-        views = zip(piece.spec.pairs(padding, whole), piece.spec.pairs(piece.held, source), strict=True)
+    for rank, fragment in fragments.items():
+        padding = fragment.values.clone()
+        views = zip(
+            fragment.spec.pairs(padding, whole), fragment.spec.pairs(fragment.held, source), strict=True
+        )
         for (mine, theirs), (is_held, holder) in views:
             is_copy, is_new = is_held & (holder >= 0), is_held & (holder < 0)
             error = relative_error(mine[is_copy].nan_to_num(), theirs[is_copy].nan_to_num(), floor)
@@ -107,7 +111,7 @@ def _assemble_one(name: str, pieces: Mapping[int, Fragment], floor: float, resul
     result.tensors[name] = whole
 
 
-def _piece(parameter: nn.Parameter, values: Tensor, held: Tensor) -> Fragment:
+def _fragment(parameter: nn.Parameter, values: Tensor, held: Tensor) -> Fragment:
     # The initialiser may be a lambda, which could not be sent to another process.
     spec = replace(spec_of(parameter), init=None)
     return Fragment(spec, values.to("cpu", torch.float64, copy=True), held.bool())

@@ -22,7 +22,7 @@ from megaloom.data.loader import TrainLoader
 from megaloom.models.provider import ModelProvider
 from megaloom.tools.cuda_watch.races import recording_races
 from megaloom.tools.verify import watch
-from megaloom.tools.verify.logical import Pieces, each_parameter, local_weights, owned_gradients
+from megaloom.tools.verify.logical import Fragments, each_parameter, local_weights, owned_gradients
 from megaloom.training.config.schema import Config
 from megaloom.training.datasets import open_datasets
 from megaloom.training.job import joined
@@ -39,16 +39,16 @@ class RankStep:
     batches: list[str] = field(default_factory=list)
     """The same after the provider's data step."""
     losses: dict[str, float] = field(default_factory=dict)
-    gradients: Pieces = field(default_factory=dict)
+    gradients: Fragments = field(default_factory=dict)
     norm: float = 0.0
-    weights: Pieces = field(default_factory=dict)
+    weights: Fragments = field(default_factory=dict)
     """After the step."""
 
 
 @dataclass
 class RankRecord:
     dp_rank: int
-    initial: Pieces
+    initial: Fragments
     steps: list[RankStep]
     findings: watch.Findings
 
