@@ -1,7 +1,6 @@
 """Images in conversations. In a message's text each is one mark, until the template and the processor spell it out."""
 
 import base64
-import binascii
 import io
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -213,5 +212,5 @@ def collate_with_images(samples: list[dict[str, Any]]) -> dict[str, Tensor]:
 def _from_base64(text: Any) -> bytes:
     try:
         return base64.b64decode("".join(str(text).split()), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise BadInput("the bytes of an image must be in base64.") from None

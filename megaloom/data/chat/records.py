@@ -123,7 +123,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def conversation_of(record: Any, *, mend: bool, is_row: bool, folder: Path = Path()) -> Conversation:
+def conversation_of(record: Any, *, mend: bool, is_row: bool, folder: Path) -> Conversation:
     if not isinstance(record, dict):
         raise BadInput(f"a conversation must be a JSON object. {_FORMS}")
     record = without_nulls(record)

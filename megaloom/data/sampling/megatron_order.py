@@ -148,7 +148,7 @@ class MegatronSamples(CorpusSamples):
         wanted: int,
         seed: int,
         sample_format: SampleFormat,
-        names: Sequence[str] = (),
+        names: Sequence[str],
     ) -> None:
         """Each source must hold a whole passage. `wanted=0` asks for one epoch."""
         self.seed, self.sample_format, self._names = seed, sample_format, names

@@ -8,7 +8,8 @@ from megaloom import UserError
 from megaloom.cli import main
 from megaloom.models.families.registry import BUILT_IN
 from megaloom.testing import check_layout, on_ranks
-from megaloom.tools.verify import Check, Verdict, verify
+from megaloom.tools.verify import verify
+from megaloom.tools.verify.verdict import Check, Verdict
 from tests.support.commands import ROOT, write_config
 from tests.unit.verify import faults
 from tests.unit.verify.helpers import failed, small_config
