@@ -18,6 +18,10 @@ def seeded_sample(*key: object) -> AbstractContextManager[object]:
     return all_seeded(*key) if key else nullcontext()
 
 
+def unseeded(*_: object) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
 def global_states() -> tuple[Any, ...]:
     _, words, *rest = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(words).tobytes(), rest

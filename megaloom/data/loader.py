@@ -8,13 +8,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import nullcontext
 from functools import partial
 from itertools import count, islice
 from typing import Any, Self
 
 from megaloom.core.errors import UserError
-from megaloom.data.draws import Scope, seeded_sample
+from megaloom.data.draws import Scope, seeded_sample, unseeded
 from megaloom.data.iterables import is_iterable
 from megaloom.data.notices import say
 from megaloom.data.prefetcher import Prefetcher
@@ -158,7 +157,7 @@ class TrainLoader:
         if period < wanted:
             say(f"note: a rank has {period} samples in a step, so {period} of its {wanted} workers run.")
             wanted = period
-        scope: Scope = seeded_sample if is_custom else lambda *_: nullcontext()
+        scope: Scope = seeded_sample if is_custom else unseeded
 
         def owner(item: int) -> int:
             return item % period % wanted

@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from megaloom.core.torch_private import (
     push_on_torch_dispatch_stack,
 )
 from megaloom.core.torch_private import pin_memory as pinned
-from megaloom.data.draws import Scope, global_states, seeded_sample
+from megaloom.data.draws import Scope, global_states, seeded_sample, unseeded
 
 
 class Prefetcher:
@@ -35,7 +35,7 @@ class Prefetcher:
         self._turn, self._asked, self._made, self._draws = threading.Condition(), 0, 0, False
         self._seed_sample: Callable[[], object] | None = None
         device = current_gpu() if pin_memory and default_device().type == "cuda" else None
-        items = batches(self._scope if may_draw else lambda *_: nullcontext())
+        items = batches(self._scope if may_draw else unseeded)
         arguments = items, device, may_draw
         self._thread = threading.Thread(target=self._fill, args=arguments, name="loader", daemon=True)
         self._thread.start()

@@ -4,7 +4,6 @@ from __future__ import annotations  # Another release of tokenizers may lack the
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from megaloom.data.tokenizers.framing import Frame, frame_of, set_frame
 from megaloom.data.tokenizers.tokenizer import GENERIC_CLASS, Tokenizer
 from megaloom.data.tokenizers.vocabulary import special_ids
 from megaloom.models.huggingface.usage import Usage
+from megaloom.training.console import warn
 from megaloom.training.run.usage import prompt_prefix
 from megaloom.training.saved_models import SavedModel, SavedRun
 
@@ -36,7 +36,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, saved: SavedModel, usage
     """Returns the ids of bos_token and its kind."""
     contents = tokenizer._saved_files()
     if TOKENIZER_JSON not in contents:
-        _warn("No tokenizer.json can stand for this SentencePiece model, so transformers 4 may not load it.")
+        warn("No tokenizer.json can stand for this SentencePiece model, so transformers 4 may not load it.")
         tokenizer_files.write_folder(folder, contents)
         return {}
     backend = tokenizers.Tokenizer.from_str(contents[TOKENIZER_JSON].decode())
@@ -77,7 +77,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, saved: SavedModel, usage
     family = saved.provider.huggingface
     model_type = family.model_type if family else getattr(saved.provider, "config", {}).get("model_type")
     if model_type == "qwen2" and not _cuts_like_qwen(rules):
-        _warn(
+        warn(
             "For a qwen2 model, AutoTokenizer of transformers 5 cuts text by Qwen's rules, and gives other ids than "
             f"this tokenizer. Load it with {GENERIC_CLASS}.from_pretrained(), which gives those of training."
         )
@@ -97,7 +97,7 @@ def _add_special_tokens(
         added = [lacking.get(n, f"<|unused_{n}|>") for n in range(tokenizer.vocab_size, size)]
         backend.add_special_tokens(added)
         if any(backend.token_to_id(name) != number for number, name in lacking.items()):
-            _warn(
+            warn(
                 f"The tokenizer's ids have gaps, so it can't give {lacking[size - 1]} and its kind the run's ids."
             )
     config |= {role: names[0] for role, names in _USUAL_NAMES.items() if names[0] in special}
@@ -120,7 +120,7 @@ def _frame_as_trained(
         begin = tuple(prompt_prefix(usage, tokenizer))
         set_frame(backend, Frame(begin, end if own.after == end else ()))
         if own.before and not begin:
-            _warn(
+            warn(
                 f"The run's documents did not begin with {tokenizer.decode(own.before)}, so the exported tokenizer "
                 "does not put it before a text."
             )
@@ -156,7 +156,3 @@ def _cuts_like_qwen(rules: dict[str, Any]) -> bool:
     theirs = json.loads(qwen.to_str())
     first, expected = ((each["pre_tokenizer"] or {}).get("pretokenizers", [])[:1] for each in (rules, theirs))
     return rules["normalizer"] == theirs["normalizer"] and first == expected
-
-
-def _warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr, flush=True)

@@ -78,10 +78,15 @@ def report(problem: BadInput, name: str, options: ReadOptions) -> None:
     print(f"warning: {problem.in_file(name)} (Left out this record.)", file=sys.stderr, flush=True)
 
 
+def is_table(stored: InputFile, file: io.BufferedReader) -> bool:
+    """By its name too, so that a damaged one is not taken for JSON."""
+    return parquet.is_parquet(file) or FORMAT_BY_SUFFIX.get(format_suffix(stored.name)) == "parquet"
+
+
 def open_records(stored: InputFile, options: ReadOptions) -> Records:
     file = stored.open_ranges(_BUFFER)
     try:
-        if parquet.is_parquet(file) or FORMAT_BY_SUFFIX.get(format_suffix(stored.name)) == "parquet":
+        if is_table(stored, file):
             return _Rows(stored, file, options)
         is_packed = archives.is_packed(file)
         text = formats.open_text(file, ReadOptions())

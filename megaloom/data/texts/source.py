@@ -15,7 +15,7 @@ from megaloom.core.urls import is_url
 from megaloom.data.config import DataConfig
 from megaloom.data.corpus.memory import MemoryCorpus
 from megaloom.data.corpus.reader import pair_paths
-from megaloom.data.ingest import formats, parquet
+from megaloom.data.ingest import formats
 from megaloom.data.ingest.files import FORMAT_BY_SUFFIX, BadInput, format_suffix
 from megaloom.data.ingest.formats import ReadOptions
 from megaloom.data.ingest.stored import InputFile, find_stored
@@ -23,7 +23,7 @@ from megaloom.data.notices import say
 from megaloom.data.text_encoding import printable, reading_input
 from megaloom.data.texts.cursor import Cursor, Place
 from megaloom.data.texts.encoder import Encoder, Fragment
-from megaloom.data.texts.records import report
+from megaloom.data.texts.records import is_table, report
 from megaloom.data.texts.survey import survey
 
 _SUFFIXES = [suffix for suffix, kind in FORMAT_BY_SUFFIX.items() if kind != "text"]
@@ -153,12 +153,7 @@ def _all_if_small(files: Sequence[InputFile], options: ReadOptions) -> list[str]
     for stored in files:
         try:
             with reading_input(stored.name), stored.open() as file:
-                kind = (
-                    "parquet"
-                    if parquet.is_parquet(file)
-                    else FORMAT_BY_SUFFIX.get(format_suffix(stored.name))
-                )
-                as_kind = replace(options, format="parquet" if kind == "parquet" else "json")
+                as_kind = replace(options, format="parquet" if is_table(stored, file) else "json")
                 for record in formats.parse(stored.name, file, as_kind):
                     if isinstance(record, BadInput):
                         report(record, stored.name, options)

@@ -130,6 +130,12 @@ def read_backend(path: Path, settings: TokenizerSettings) -> tokenizers.Tokenize
     return backend
 
 
+def merges_beside(vocabulary: Path) -> list[Path]:
+    """Where a BPE's merges may be, by preference: gpt2-vocab.json goes with gpt2-merges.txt."""
+    names = (vocabulary.stem.replace("vocab", "merges") + ".txt", "merges.txt")
+    return [vocabulary.with_name(name) for name in names]
+
+
 def write_folder(folder: Path, contents: dict[str, bytes]) -> None:
     folder = local_path(folder, "--output")
     try:
@@ -251,11 +257,7 @@ def _read_bpe(path: Path, vocab: dict[str, Any], settings: TokenizerSettings) ->
     """Not by `BPE.from_file`, which refuses a byte order mark, and a blank line or trailing space in the merges."""
     if not vocab or not all(isinstance(number, int) for number in vocab.values()):
         raise UserError(f"{path} is neither a tokenizer.json nor a vocabulary. {WHAT_IS_ACCEPTED}")
-    # gpt2-vocab.json goes with gpt2-merges.txt.
-    merges_path = path.with_name(path.stem.replace("vocab", "merges") + ".txt")
-    if not merges_path.is_file():
-        merges_path = path.with_name("merges.txt")
-    if not merges_path.is_file():
+    if (merges_path := next(filter(Path.is_file, merges_beside(path)), None)) is None:
         raise UserError(f"{path} needs its merges.txt in the same folder.")
     merges = []
     for number, line in enumerate(read_text(merges_path).split("\n"), 1):

@@ -37,6 +37,7 @@ class DryRun:
     config: Config
     layout: Layout
     parameters: int
+    microbatches: int
     ranks: list[RankReport]
     """One for each pipeline rank."""
 
@@ -71,7 +72,7 @@ def dry_run(config: Config, world_size: int, progress: Callable[[str], object] =
                         raise UserError(f"The step fails on pipeline rank {index}: {failure}") from error
             reports.append(extrapolated(sampled, microbatches))
     _check_messages([report.traffic for report in reports])
-    return DryRun(config, layout, parameters, reports)
+    return DryRun(config, layout, parameters, microbatches, reports)
 
 
 @contextmanager

@@ -7,13 +7,12 @@ from megaloom.training.footprint.kinds import memory_unit, size_text
 
 def summarize(run: DryRun) -> str:
     layout, train = run.layout, run.config.train
-    microbatches = train.global_batch_size // (train.micro_batch * layout.dp)
     routing = " Routing is taken to be balanced." if run.config.model.sparse_passes else ""
     peak = max(report.memory.total for report in run.ranks)
     name, unit = memory_unit(peak)
     paragraphs = [
         f"Dry run of {run.parameters:,} parameters in {train.precision} on {layout.world_size:,} GPUs: {layout}.\n"
-        f"Microbatches a step: {microbatches}.{routing}\n"
+        f"Microbatches a step: {run.microbatches}.{routing}\n"
         "Every figure is a prediction from tensor shapes. No GPU was used.",
         _memory_table(run, name, unit),
         _traffic_table(run),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megaloom.core.errors import UserError
 from megaloom.data.text_encoding import printable, read_text
-from megaloom.data.tokenizers.files import END_OF_TEXT
+from megaloom.data.tokenizers.files import END_OF_TEXT, merges_beside
 from megaloom.models.families.bert import BertProvider
 from megaloom.training.megatron.model import Script
 from megaloom.training.megatron.model_flags import Keys
@@ -88,8 +88,7 @@ def _tokenizer(script: Script, args: Namespace) -> Keys:
 
 def _lie_together(vocabulary: Path, merges: Path) -> bool:
     """Whether `data.tokenizer`, given the first, finds the second."""
-    names = (vocabulary.stem.replace("vocab", "merges") + ".txt", "merges.txt")
-    return merges.resolve() in [vocabulary.with_name(name).resolve() for name in names]
+    return merges.resolve() in [path.resolve() for path in merges_beside(vocabulary)]
 
 
 def _gpt2_sizes(path: Path) -> Keys:
