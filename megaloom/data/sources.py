@@ -38,9 +38,8 @@ class Opened(NamedTuple):
 
 class Sources:
     def __init__(self, sample_format: SampleFormat) -> None:
-        self._config, self._vocabulary = sample_format.config, sample_format.vocabulary
-        self._trained = TrainedFiles("texts", self._config.split)
-        config = self._config
+        config = self._config = sample_format.config
+        self._vocabulary, self._trained = sample_format.vocabulary, TrainedFiles("texts", config.split)
         if not config.texts and not any(map(is_text, (*config.valid_paths, *config.test_paths))):
             for name in ("text_key", "skip_bad"):
                 if getattr(config, name) is not None:

@@ -20,9 +20,8 @@ from megaloom.training.saved_models import SavedRun
 
 # Keys of a model that transformers builds, which don't change what given weights compute.
 _IDLE_KEYS = (*(key for key in BOOKKEEPING if key != "model_type"), "*dropout*", "*pdrop")
-_IDLE_KEYS += tuple(
-    key for key in GENERATION if key not in ("top_k", "top_p", "temperature")
-)  # Or a router's.
+# These three may be a router's.
+_IDLE_KEYS += tuple(key for key in GENERATION if key not in ("top_k", "top_p", "temperature"))
 
 
 def check_same_model(runs: Sequence[SavedRun]) -> None:

@@ -152,9 +152,10 @@ def in_parts(message: dict[str, Any]) -> dict[str, Any]:
         return message
     parts: list[dict[str, str]] = []
     for number, text in enumerate(content.split(MARK)):
-        parts += [{"type": "image"}] * (number > 0) + [{"type": "text", "text": text}] * bool(
-            text or not content
-        )
+        if number:
+            parts.append({"type": "image"})
+        if text or not content:
+            parts.append({"type": "text", "text": text})
     return message | {"content": parts}
 
 

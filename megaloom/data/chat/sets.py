@@ -40,17 +40,10 @@ class _Part:
 
     def __init__(self, reader: Reader, seq_length: int) -> None:
         self.ids, self.bounds = array("H" if reader.tokenizer.vocab_size <= 2**16 else "I"), array("q", [0])
-        self.is_answer, self.account, self._seq_length = (
-            bytearray(),
-            Account(reader.packing.group),
-            seq_length,
-        )
-        self.image_content, self.image_bounds, self.first_images = (
-            bytearray(),
-            array("q", [0]),
-            array("q", [0]),
-        )
-        self._image_digests = bytearray()
+        self.is_answer = bytearray()
+        self.account, self._seq_length = Account(reader.packing.group), seq_length
+        self.image_content, self._image_digests = bytearray(), bytearray()
+        self.image_bounds, self.first_images = array("q", [0]), array("q", [0])
 
     def add(self, example: Example, place: str) -> None:
         if not self.account.admits(example, place, self._seq_length):
@@ -105,7 +98,7 @@ def conversation_sets(
         train, *held_out = _packed(part, reader, f" of {printable(name)}" if is_blend else "")
         sets.train.append(train)
         for named, samples, files in zip(
-            sets[2:], held_out, (part.valid_paths, part.test_paths), strict=True
+            (sets.valid, sets.test), held_out, (part.valid_paths, part.test_paths), strict=True
         ):
             if len(samples):
                 named[name if is_blend and not files else ""] = samples

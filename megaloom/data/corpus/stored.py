@@ -36,11 +36,8 @@ class StoredPair:
 
     def read(self, start: int, stop: int) -> bytes:
         """Of the .bin."""
-        url, details, stop = (
-            self.bin_path.url,
-            self._details[self.bin_path],
-            min(stop, self.sizes[self.bin_path]),
-        )
+        url, details = self.bin_path.url, self._details[self.bin_path]
+        stop = min(stop, self.sizes[self.bin_path])
         if stop <= start:
             return b""
         try:

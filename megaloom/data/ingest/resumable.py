@@ -79,10 +79,8 @@ class Resumable:
         replace_durably(
             self._folder / _NOTE, json.dumps(note | {"mark": self._documents.mark(texts)}).encode()
         )
-        self._calls_noted, self._due = (
-            self._calls_noted + len(added),
-            time.monotonic() + _SECONDS_BETWEEN_NOTES,
-        )
+        self._calls_noted += len(added)
+        self._due = time.monotonic() + _SECONDS_BETWEEN_NOTES
 
     def _go_on(self) -> None:
         self._due, sizes = time.monotonic() + _SECONDS_BETWEEN_NOTES, [0, 0]

@@ -66,11 +66,14 @@ class Blend:
 class _Fork(NamedTuple):
     """A node of a binary tree whose leaves are the sources."""
 
-    share: (
-        float  # The lighter branch's. It is at most a half, so no rounding can give that two samples at once.
-    )
+    share: float
+    """The lighter branch's. It is at most a half, so no rounding can give that two samples at once."""
     lighter: "_Fork | int"
     heavier: "_Fork | int"
+
+
+_Path = list[tuple[float, bool]]
+"""From the root to a source: each fork's share, and whether the way goes down its lighter branch."""
 
 
 class LanedBlend:
@@ -85,10 +88,8 @@ class LanedBlend:
         self._plain, self._lanes = Blend(weights), lanes
         self.weights = self._plain.weights
         self._root = _huffman_tree(self.weights.tolist())
-        self._paths: dict[
-            int, list[tuple[float, bool]]
-        ] = {}  # Each fork's share, and whether it is the source's.
-        pending: list[tuple[_Fork | int, list[tuple[float, bool]]]] = [(self._root, [])]
+        self._paths: dict[int, _Path] = {}
+        pending: list[tuple[_Fork | int, _Path]] = [(self._root, [])]
         while pending:
             node, path = pending.pop()
             if isinstance(node, int):

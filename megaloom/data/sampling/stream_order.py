@@ -64,9 +64,8 @@ class StreamSamples(CorpusSamples):
 
     def resumed(self, state: dict[str, Any]) -> Self:
         resumed, by_lane = copy.copy(self), {}
-        if lanes := state.get(
-            "lanes"
-        ):  # The counters only mean something under the sizes that the run began with.
+        # The counters only mean something under the sizes that the run began with.
+        if lanes := state.get("lanes"):
             resumed._arrange(lanes["count"], lanes["quota"])
             by_lane = {key: np.array(counts) for key, counts in lanes["tokens"].items()}
             if self._texts and 2 * self.sample_format.stride > lanes["quota"]:

@@ -27,9 +27,8 @@ from megaloom.data.texts.records import is_table, report
 from megaloom.data.texts.survey import survey
 
 _SUFFIXES = [suffix for suffix, kind in FORMAT_BY_SUFFIX.items() if kind != "text"]
-_SMALL = (
-    2 * 10**6
-)  # Stored bytes, and characters. Up to this, reading a source costs little more than probing it.
+# Stored bytes, and characters. Up to this, reading a source costs little more than probing it.
+_SMALL = 2 * 10**6
 _OPTIONS = ReadOptions(size_advice="Split it into several records.", key_option="data.text_key")
 _WIDE_SPREAD = 2
 _LARGE_BLOCK = 2**28

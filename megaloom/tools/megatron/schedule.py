@@ -31,12 +31,10 @@ def batch_keys(args: Namespace, dp: int, begun: TakenOver | None) -> Keys:
     keys: Keys = {"train.global_batch_size": size}
     if begun is not None:
         stages = _with_history(stages, size, begun)
-        keys["data.order_samples"] = args.train_samples or (args.train_iters or 0) * _iteration_size(
-            args, size, begun
-        )
-        if (
-            args.train_samples and args.step_batch_size_schedule
-        ):  # Megatron's last step reads on past the end.
+        iteration = _iteration_size(args, size, begun)
+        keys["data.order_samples"] = args.train_samples or (args.train_iters or 0) * iteration
+        if args.train_samples and args.step_batch_size_schedule:
+            # Megatron's last step reads on past the end.
             plan = _plan(stages, size)
             keys["train.samples"] = plan.samples_after(plan.steps_within(args.train_samples - 1) + 1)
     return keys | {"train.batch_ramp": [{"batch_size": size, "until_samples": end} for end, size in stages]}

@@ -1,4 +1,4 @@
-"""Small pieces of a training step, to be timed. Each function here returns one that runs the piece."""
+"""Small pieces of a training step, to be timed. Each method returns a function that runs the piece."""
 
 import itertools
 import math
