@@ -62,9 +62,8 @@ def owned_gradients(trainer: Trainer) -> Fragments:
         values, held = torch.zeros(2, math.prod(spec.local_shape), dtype=torch.float64)
         values[shard.span.start : shard.span.stop] = shard.gradient / (1 if scale is None else scale.value)
         held[shard.span.start : shard.span.stop] = 1
-        fragments[str(spec.name)] = _fragment(
-            parameter, values.view(spec.local_shape), held.view(spec.local_shape)
-        )
+        shape = spec.local_shape
+        fragments[str(spec.name)] = _fragment(parameter, values.view(shape), held.view(shape))
     return fragments
 
 
@@ -94,10 +93,8 @@ def _assemble_one(name: str, fragments: Mapping[int, Fragment], floor: float, re
     shape = next(iter(fragments.values())).spec.shape
     whole, source = torch.full(shape, math.nan, dtype=torch.float64), torch.full(shape, -1)
     for rank, fragment in fragments.items():
-        padding = fragment.values.clone()
-        views = zip(
-            fragment.spec.pairs(padding, whole), fragment.spec.pairs(fragment.held, source), strict=True
-        )
+        spec, padding = fragment.spec, fragment.values.clone()
+        views = zip(spec.pairs(padding, whole), spec.pairs(fragment.held, source), strict=True)
         for (mine, theirs), (is_held, holder) in views:
             is_copy, is_new = is_held & (holder >= 0), is_held & (holder < 0)
             error = relative_error(mine[is_copy].nan_to_num(), theirs[is_copy].nan_to_num(), floor)
