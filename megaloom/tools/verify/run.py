@@ -74,7 +74,8 @@ class _Verification:
 
     def run(self, vary_microbatch: bool) -> Verdict:
         config, ranks = self._trial.config, self._trial.ranks
-        verdict = Verdict(layouts.describe(config, ranks), self._trial.changes, ())
+        numbers = f"in {config.train.precision}"
+        verdict = Verdict(layouts.describe(config, ranks), self._trial.changes, (), numbers=numbers)
         try:
             run = self._on_ranks(job_of(config, save_to=self._saved), ranks)
         except (UserError, RankFailed) as error:

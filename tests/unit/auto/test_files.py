@@ -16,6 +16,7 @@ from megaloom.models.auto.deferred import Deferred
 from megaloom.models.huggingface import stored
 from megaloom.testing import check_layout
 from megaloom.tools.export import export, export_adapter
+from megaloom.tools.verify import verify
 from megaloom.training.saved_models import open_saved_model, open_source
 from tests.support.commands import in_turn, write_config, write_corpus
 from tests.support.predictor import Predictor
@@ -254,6 +255,12 @@ def test_verify_takes_a_model_at_its_real_size():
         config_of({"model_type": "olmo2", "num_hidden_layers": 4}, parallel={"tp": 2, "pp": 2}),
         tolerance=1e-3,
     )
+
+
+@pytest.mark.slow
+def test_verify_says_that_it_compared_in_fp32():
+    verdict = verify(config_of({"model_type": "olmo2", "num_hidden_layers": 2}), 1, vary_microbatch=False)
+    assert verdict.passed and verdict.numbers == "in fp32"
 
 
 def own_loop(folder, strategy):
