@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from megaloom import Config, pretrain
-from megaloom.tools.verify.shrink import make_trial
+from megaloom.tools.verify.trial import make_trial
 from tests.support.commands import ROOT
 from tests.support.ranks import on_ranks
 from tests.unit.huggingface.helpers import hub_folder

@@ -13,7 +13,7 @@ from megaloom.tools.verify.compare import Comparison, Kind, Recorded, computed, 
 from megaloom.tools.verify.launchers import LaunchedRanks, run_here, scratch_folder
 from megaloom.tools.verify.on_cuda import verify_on_cuda
 from megaloom.tools.verify.record import Job, job_of
-from megaloom.tools.verify.shrink import STEPS, Trial, make_trial
+from megaloom.tools.verify.trial import STEPS, Trial, make_trial
 from megaloom.tools.verify.verdict import Check, Verdict, row_of
 from megaloom.training import launch
 from megaloom.training.config.schema import Config
@@ -74,7 +74,8 @@ class _Verification:
 
     def run(self, vary_microbatch: bool) -> Verdict:
         config, ranks = self._trial.config, self._trial.ranks
-        verdict = Verdict(layouts.describe(config, ranks), self._trial.changes, ())
+        numbers = f"in {config.train.precision}"
+        verdict = Verdict(layouts.describe(config, ranks), self._trial.changes, (), numbers=numbers)
         try:
             run = self._on_ranks(job_of(config, save_to=self._saved), ranks)
         except (UserError, RankFailed) as error:
