@@ -24,6 +24,7 @@ from megaloom.training.run.callback_states import CallbackStates
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.inputs import RunInputs, check_conversations
 from megaloom.training.run.mirror import STATUS
+from megaloom.training.run.rewind import rewind_folder
 from megaloom.training.run.rollback import Rollback
 from megaloom.training.run.stopping import STOP_FILE, STOP_REASONS, StopRequests, Vote
 from megaloom.training.step import Trainer
@@ -134,6 +135,13 @@ class Checkpointing:
         timeouts.set_steady(has_trained and not saves)
         return Decision(saves, ends, reasons)
 
+    def save(self, step: int, row: Row) -> None:
+        states, problem = self._callbacks.gather() if self._config.checkpoint.save else ({}, None)
+        self._save(step, row, states)
+        if problem is not None:
+            self._saver.wait()
+            raise UserError(f"{problem} Step {step} is saved without that callback's state.")
+
     def finish(self, step: int, decision: Decision) -> None:
         self._saver.wait()
         on_first_rank(lambda: self._record_end(step, decision), self._host)
@@ -156,13 +164,6 @@ class Checkpointing:
         if self._saver.has_failed:
             motions.add(_SAVE_FAILED)
         return motions
-
-    def save(self, step: int, row: Row) -> None:
-        states, problem = self._callbacks.gather() if self._config.checkpoint.save else ({}, None)
-        self._save(step, row, states)
-        if problem is not None:
-            self._saver.wait()
-            raise UserError(f"{problem} Step {step} is saved without that callback's state.")
 
     def _save(self, step: int, row: Row, states: dict[str, Any]) -> None:
         if not self._config.checkpoint.save:
@@ -214,7 +215,7 @@ class Checkpointing:
         corpora = {path: name for path, name in self._inputs.corpora.items() if path in trained}
         packings = list(self._loader.state_dict().get("packings", ()))
         stretch = data_history.Stretch(self._config, start.step, start.data_position, corpora, packings)
-        resume.rewind(self._folder, start, stretch)
+        rewind_folder(self._folder, start, stretch)
         # Last, so that no checkpoint from before a decision passes for one that kept to it. A job that is killed
         # before this meets the divergence again, and decides the same.
         self._rollback.write_records()

@@ -1,6 +1,5 @@
 """Where a run starts: afresh, from its newest sound checkpoint, or from the one that the config names."""
 
-import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,42 +7,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
 from megaloom.core.checkpoint import store
 from megaloom.core.checkpoint.buffers import layout_of
 from megaloom.core.checkpoint.foreign import is_megatron, refuse_megatron_format
 from megaloom.core.checkpoint.index import INDEX_CHECKSUM
 from megaloom.core.checkpoint.load import load_checkpoint, load_first_sound
-from megaloom.core.checkpoint.names import KEEP
 from megaloom.core.checkpoint.reader import Checkpoint
 from megaloom.core.checkpoint.source import holdings
 from megaloom.core.checkpoint.together import on_first_rank
 from megaloom.core.errors import UserError, either
-from megaloom.core.files import DamagedCheckpoint, writing
+from megaloom.core.files import DamagedCheckpoint
 from megaloom.core.paths import is_there, place_of
-from megaloom.core.randomness import derive_seed
 from megaloom.core.stores.path import Place
 from megaloom.models.building import built_in_base
 from megaloom.models.families.registry import NAMED, provider_name
 from megaloom.training.callbacks import Row
 from megaloom.training.config.schema import Config, refuse_newer
-from megaloom.training.console import warn
 from megaloom.training.megatron.checkpoint import MegatronCheckpoint
-from megaloom.training.run import data_history
+from megaloom.training.run.config_changes import changed_training, changes_since, is_same_experiment
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.initial_weights import load_initial_weights
-from megaloom.training.run.mirror import DATA_HISTORY, METRICS
 from megaloom.training.run.rollback_record import RollbackRecord
 from megaloom.training.saved_models import ROTARY_CONTEXT, MegatronModel, SavedRun
 from megaloom.training.step import Trainer
-
-# A change to one of these makes a rollback a new attempt.
-_EXPERIMENT: tuple[str, ...] = ("checkpoint.resume_from", "seed", "model.", "data.", "optimizer.")
-_EXPERIMENT += ("train.global_batch_size", "train.batch_ramp", "train.skip_data", "train.precision")
-_EXPERIMENT += ("train.preference", "train.distill")
-# With these, all that decides what a step does.
-_TRAINING = (*_EXPERIMENT, "train.steps", "train.samples", "train.tokens", "train.loss_mean")
 
 ROLLBACK = "rollback"
 """The key of `train.rollback`'s state in a checkpoint's extras."""
@@ -108,41 +94,6 @@ def reload(trainer: Trainer, path: Place, with_optimizer: bool) -> Start:
     return Start(_load(path, trainer, with_optimizer), is_automatic=True)
 
 
-def rewind(folder: RunFolder, start: Start, stretch: data_history.Stretch) -> None:
-    """Make the folder that of a run which has just reached `start`, and goes on with `stretch`. For the first rank."""
-    saved = store.saved_steps(folder.checkpoints)
-    is_own = start.checkpoint is not None and not start.is_foreign
-    later = [path for step, path in saved.items() if step > start.step or not is_own]
-    if not later and not start.is_chosen and (step := folder.saved_step()) > start.step:
-        warn(f"The run saved step {step}, but {folder.checkpoints} lacks it.")
-    if start.checkpoint is None and not start.is_chosen and not later and folder.read_lines(folder.metrics):
-        warn(
-            f"{folder.path} has metrics but no checkpoint, so the run starts over. The old rows go to "
-            "metrics.dropped.*.jsonl."
-        )
-    is_newest = not (start.is_chosen or start.is_automatic)
-    metrics: Place = folder.metrics
-    history: Place = folder.path / DATA_HISTORY
-    if start.checkpoint is not None and start.is_foreign:
-        home = start.checkpoint.path.parent  # Checkpoints that were set aside have both files beside them.
-        is_moving = home.resolve() == (folder.path / store.CHECKPOINTS).resolve()  # To checkpoint.dir.
-        metrics = metrics if is_moving else home / METRICS
-        history = home / DATA_HISTORY
-        if home.name == store.CHECKPOINTS and not is_there(history):
-            history = home.parent / DATA_HISTORY
-    stretches = data_history.continued(folder, history, stretch)
-    with writing(folder.checkpoints):
-        store.remove_unfinished(folder.checkpoints)
-        if later:
-            aside = store.set_aside(later, "damaged" if is_own and is_newest else "rolled_back")
-            folder.copy_records(aside)
-            print(f"Moved {', '.join(path.name for path in later)} to {aside}", flush=True)
-        if start.checkpoint is not None and start.is_chosen and not start.is_foreign:
-            (start.checkpoint.path / KEEP).touch()  # The next attempt may need it too.
-    folder.replace_rows(DATA_HISTORY, stretches, has_copy=bool(later))
-    folder.rewind_metrics(start.step, metrics, has_copy=bool(later))
-
-
 def describe(start: Start, trainer: Trainer) -> list[str]:
     """Where the run resumes, and what has changed since."""
     if start.checkpoint is None:
@@ -153,70 +104,22 @@ def describe(start: Start, trainer: Trainer) -> list[str]:
         lines.append(f"  checkpoint.resume_from={config.checkpoint.resume_from} has already been carried out")
     if not config.checkpoint.load_optimizer:
         lines.append("  The optimizer starts afresh, since checkpoint.load_optimizer=false")
-    changes = _changes(checkpoint, config)
-    if (sizes := (checkpoint.index.layout.get("dp"), layout_of(trainer.state)["dp"]))[0] != sizes[1]:
-        changes["data-parallel size"] = sizes
+    changes = changes_since(checkpoint, config)
+    old_dp, new_dp = checkpoint.index.layout.get("dp"), layout_of(trainer.state)["dp"]
+    if old_dp != new_dp:
+        changes["data-parallel size"] = old_dp, new_dp
     return lines + [f"  {key} changed: {_word(old)} -> {_word(new)}" for key, (old, new) in changes.items()]
 
 
-def changed_training(checkpoint: Checkpoint, config: Config) -> set[str]:
-    """The keys that decide what a step does, and have changed since."""
-    return {key for key in _changes(checkpoint, config) if _decides_training(key)}
-
-
-def fingerprint(config: Config) -> str:
-    """Of those keys."""
-    values = _flattened(config.model_dump(mode="json"))
-    deciding = {key: value for key, value in values.items() if _decides_training(key)}
-    return f"{derive_seed(json.dumps(deciding, sort_keys=True)):016x}"
-
-
-def _decides_training(key: str) -> bool:
-    return key.startswith(_TRAINING) and key != "data.workers"
-
-
-def _load(path: Place, trainer: Trainer, with_optimizer: bool) -> Checkpoint:
-    config, model, optimizer, state = trainer.config, trainer.model, trainer.optimizer, trainer.state
-    if is_megatron(path):
-        return _take_over(path, trainer)
-    if with_optimizer:
-        return load_checkpoint(path, model, optimizer, state, accept=lambda found: _check_fits(found, config))
-    checkpoint = store.open_checkpoint(path, state.host)
-    _check_fits(checkpoint, config)
-    SavedRun(str(checkpoint.path), type(config.model)).load_into(model, optimizer, state)
-    return checkpoint
-
-
-def _take_over(path: Path, trainer: Trainer) -> Checkpoint:
-    config, model, state = trainer.config, trainer.model, trainer.state
-
-    def accept(checkpoint: Checkpoint) -> None:
-        if (saved_as := checkpoint.config["model"]["provider"]) != provider_name(
-            built_in_base(type(config.model))
-        ):
-            raise UserError(
-                f"{checkpoint.path} has a model of the family {saved_as}. Name that in model.provider, "
-                "or a subclass of its provider."
-            )
-        _check_fits(checkpoint, config)
-
-    if config.checkpoint.load_optimizer:
-        open_one = partial(MegatronCheckpoint, with_optimizer=True)
-        return load_first_sound([path], open_one, model, trainer.optimizer, state, accept)
-    saved = MegatronModel(str(path), type(config.model))
-    accept(saved.checkpoint)
-    saved.load_into(model, trainer.optimizer, state)
-    return saved.checkpoint
-
-
 def _choose(config: Config, folder: RunFolder) -> Place | None:
+    """One checkpoint, a folder whose newest sound one counts, or None for a fresh start."""
     resumes, wanted = config.checkpoint.resume, config.checkpoint.resume_from
     for path in (folder.path, folder.checkpoints):
         refuse_megatron_format(path)
     saved, set_aside = store.saved_steps(folder.checkpoints), store.set_aside_steps(folder.checkpoints)
     if not saved:
         _refuse_false_start(config, folder, bool(set_aside))
-    if wanted is not None and not (resumes and _has_rolled_back(config, list(saved.values()))):
+    if wanted is not None and not (resumes and _has_gone_back(config, list(saved.values()))):
         steps, run = set_aside | saved, folder.checkpoints if folder.has_home else folder.path
         if isinstance(wanted, int) and wanted not in steps:
             hint = f"Use {either(sorted(steps))}." if steps else "It has none, so name a checkpoint's folder."
@@ -262,15 +165,48 @@ def _is_stale_beginning(config: Config, saved: dict[int, Place]) -> bool:
     return False
 
 
-def _has_rolled_back(config: Config, saved: list[Place]) -> bool:
-    """A requeued job repeats its command, and must not lose what it has trained since it rolled back."""
+def _has_gone_back(config: Config, saved: list[Place]) -> bool:
+    """A requeued job repeats its command, and must not lose what it has trained since `checkpoint.resume_from`."""
     for path in saved:
         with suppress(DamagedCheckpoint):
             checkpoint = Checkpoint(path)
             is_known = "resume_from" in checkpoint.config.get("checkpoint", {})
-            changed = _changes(checkpoint, config).keys() - {"data.workers"}
-            return is_known and not any(key.startswith(_EXPERIMENT) for key in changed)
+            return is_same_experiment(checkpoint, config) and is_known
     return False
+
+
+def _load(path: Place, trainer: Trainer, with_optimizer: bool) -> Checkpoint:
+    config, model, optimizer, state = trainer.config, trainer.model, trainer.optimizer, trainer.state
+    if is_megatron(path):
+        return _take_over(path, trainer)
+    if with_optimizer:
+        return load_checkpoint(path, model, optimizer, state, accept=lambda found: _check_fits(found, config))
+    checkpoint = store.open_checkpoint(path, state.host)
+    _check_fits(checkpoint, config)
+    SavedRun(str(checkpoint.path), type(config.model)).load_into(model, optimizer, state)
+    return checkpoint
+
+
+def _take_over(path: Path, trainer: Trainer) -> Checkpoint:
+    """Load a checkpoint of Megatron's."""
+    config, model, state = trainer.config, trainer.model, trainer.state
+
+    def accept(checkpoint: Checkpoint) -> None:
+        saved_as = checkpoint.config["model"]["provider"]
+        if saved_as != provider_name(built_in_base(type(config.model))):
+            raise UserError(
+                f"{checkpoint.path} has a model of the family {saved_as}. Name that in model.provider, "
+                "or a subclass of its provider."
+            )
+        _check_fits(checkpoint, config)
+
+    if config.checkpoint.load_optimizer:
+        open_one = partial(MegatronCheckpoint, with_optimizer=True)
+        return load_first_sound([path], open_one, model, trainer.optimizer, state, accept)
+    saved = MegatronModel(str(path), type(config.model))
+    accept(saved.checkpoint)
+    saved.load_into(model, trainer.optimizer, state)
+    return saved.checkpoint
 
 
 def _check_fits(checkpoint: Checkpoint, config: Config) -> None:
@@ -290,7 +226,7 @@ def _check_fits(checkpoint: Checkpoint, config: Config) -> None:
     fixed = {*config.model.shape_fields(), *config.model.added_fields}
     # A longer context changes those on purpose. Learned positions still can't grow, since they are a tensor.
     shape = {f"model.{name}" for name in fixed if name not in ROTARY_CONTEXT}
-    for key, (old, new) in _changes(checkpoint, config).items():
+    for key, (old, new) in changes_since(checkpoint, config).items():
         if key in shape:
             while key.startswith("model.config") and isinstance(old, dict) and isinstance(new, dict):
                 name = next(name for name in old | new if old.get(name, ...) != new.get(name, ...))
@@ -306,34 +242,6 @@ def _check_fits(checkpoint: Checkpoint, config: Config) -> None:
             f"train.steps={config.train.steps}, but {checkpoint.path} is already at step {checkpoint.step}. "
             f"Raise it, roll back with checkpoint.resume_from, or choose {_anew(config)}."
         )
-
-
-def _changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
-    """Old and new values by dotted key."""
-    saved = checkpoint.config
-    if not isinstance(checkpoint, MegatronCheckpoint):
-        saved = {key: _with_later_keys(was, getattr(config, key, None)) for key, was in saved.items()}
-    old, new = _flattened(saved), _flattened(config.model_dump(mode="json"))
-    return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
-
-
-def _with_later_keys(saved: Any, section: object) -> Any:
-    """A saved section, in which the keys that came after its release have their defaults."""
-    if isinstance(section, BaseModel) and isinstance(saved, dict):
-        known = {key: value for key, value in saved.items() if key in type(section).model_fields}
-        with suppress(ValidationError, UserError):  # It may be another provider's.
-            return saved | type(section).model_validate(known).model_dump(mode="json")
-    return saved
-
-
-def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, section in config.items():
-        if isinstance(section, dict):
-            flat |= {f"{name}.{key}": value for key, value in section.items()}
-        else:
-            flat[name] = section
-    return flat
 
 
 def _anew(config: Config) -> str:

@@ -16,6 +16,7 @@ from megaloom.training.config.lengths import step_ranges
 from megaloom.training.console import warn
 from megaloom.training.monitor.divergence import Divergence, LossWatch
 from megaloom.training.run import resume
+from megaloom.training.run.config_changes import changed_training, fingerprint
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.mirror import ROLLBACKS
 from megaloom.training.run.resume import Start
@@ -43,7 +44,7 @@ class Rollback:
     def __init__(self, trainer: Trainer, folder: RunFolder, start: Start, position: dict[str, Any]) -> None:
         """`position` is the loader's state as the job begins. This changes nothing on disk."""
         self._trainer, self._folder, config = trainer, folder, trainer.config
-        self._train, self._settings = config.train, resume.fingerprint(config)
+        self._train, self._settings = config.train, fingerprint(config)
         self._told = step_ranges(config.train.skip_data)
         self.records = on_first_rank(lambda: self._records_at(start), trainer.state.host)
         if record := next((each for each in self.records if config.train.steps in each.skipped), None):
@@ -177,7 +178,7 @@ class Rollback:
         config = self._trainer.config
         if start.checkpoint is None:
             return _Floor(0)
-        changed = resume.changed_training(start.checkpoint, config) - {"checkpoint.resume_from"}
+        changed = changed_training(start.checkpoint, config) - {"checkpoint.resume_from"}
         if position.get("blend") != (start.data_position or {}).get("blend"):
             changed.add("data.paths")  # Other files under the same names.
         saved = start.checkpoint.extras.get(resume.ROLLBACK, {}).get("floor")
