@@ -25,9 +25,10 @@ from megaloom.training.monitor.drift import DriftCheck
 from megaloom.training.monitor.garbage import GarbageCollection
 from megaloom.training.monitor.history import History, logged_part
 from megaloom.training.monitor.loggers import open_loggers
-from megaloom.training.monitor.meter import Meter, Stopwatch, source_metrics
+from megaloom.training.monitor.meter import Meter, source_metrics
 from megaloom.training.monitor.profiling import with_phase_names
 from megaloom.training.monitor.slow_ranks import SlowRanks
+from megaloom.training.monitor.timeline import Stopwatch
 from megaloom.training.monitor.watchdog import watching
 from megaloom.training.run.callback_states import CallbackStates
 from megaloom.training.run.checkpointing import Checkpointing, is_regular_save

@@ -11,7 +11,7 @@ from megaloom.core.torch_private import profiler_enabled
 from megaloom.training.callbacks import Callback, Run
 from megaloom.training.config.lengths import step_ranges
 from megaloom.training.config.train import ProfileConfig
-from megaloom.training.monitor.meter import PASSES
+from megaloom.training.monitor.timeline import PASSES
 
 
 class Profiler(Callback):

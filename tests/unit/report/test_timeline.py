@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from megaloom.cli import main
-from megaloom.training.monitor.meter import Stopwatch
+from megaloom.training.monitor.timeline import Stopwatch
 from tests.support.commands import read_metrics, write_config
 from tests.unit.report.test_report import report
 
