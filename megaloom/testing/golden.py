@@ -17,11 +17,11 @@ from megaloom.core.errors import RankFailed, UserError, suggest
 from megaloom.core.files import replace_durably, writing
 from megaloom.testing.ranks import ConfigOrPath, as_config, on_ranks
 from megaloom.tools.report.metrics import read_metrics
+from megaloom.training.callbacks import Row
 from megaloom.training.config.config_file import write_yaml
 from megaloom.training.config.schema import Config
 from megaloom.training.loop import pretrain
-from megaloom.training.monitor.meter import Row
-from megaloom.training.run.folder import METRICS
+from megaloom.training.run.mirror import METRICS
 
 _DEFAULT_TOLERANCES = {"loss": 1e-5, "valid_loss": 1e-5, "grad_norm": 1e-4, "lr": 1e-12}
 # These belong to a machine and vary from step to step, so one figure stands for a run, and less is no failure.

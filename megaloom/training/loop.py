@@ -35,6 +35,7 @@ from megaloom.training.run.checkpointing import Checkpointing, is_regular_save
 from megaloom.training.run.data_history import Stretch
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.inputs import check_same_sources, settle
+from megaloom.training.run.mirror import TIMELINE
 from megaloom.training.run.resume import Start, load_start
 from megaloom.training.run.rollback import Rollback
 from megaloom.training.run.start_checks import check_can_read_again, check_outputs, check_start
@@ -185,7 +186,7 @@ class _Loop:
         with self._meter.paused():
             if (timeline := self._stopwatch.timeline(step)) and self._run.rank == 0:
                 with suppress(UserError):  # Only the report reads it.
-                    self._folder.write("timeline.json", json.dumps(timeline))
+                    self._folder.write(TIMELINE, json.dumps(timeline))
         return row
 
     def _validates(self, step: int) -> bool:

@@ -18,7 +18,7 @@ from megaloom.training.callbacks import Callback, Row, Run
 from megaloom.training.console import warn
 from megaloom.training.monitor.profiling import Profiler
 from megaloom.training.monitor.wandb_logger import WeightsAndBiases
-from megaloom.training.run.folder import METRICS
+from megaloom.training.run.mirror import METRICS, TENSORBOARD
 
 _NOTABLE_WAIT, _NOTABLE_SHARE = 0.02, 0.05  # Seconds, and of a step's time.
 
@@ -97,7 +97,7 @@ class TensorBoard(Callback):
         from torch.utils.tensorboard import SummaryWriter  # Slow to import, and only one rank needs it.
 
         # Hides what an earlier job logged for the steps that will be trained again.
-        folder = run.config.run_dir / "tensorboard"
+        folder = run.config.run_dir / TENSORBOARD
         self._writer = SummaryWriter(str(folder), purge_step=run.step + 1, flush_secs=10)
 
     def on_log(self, run: Run, row: Row) -> None:

@@ -5,6 +5,7 @@ import uuid
 from megaloom.core.files import replace_durably
 from megaloom.training.callbacks import Callback, Row, Run
 from megaloom.training.config.train import WandbConfig
+from megaloom.training.run.mirror import WANDB_ID
 
 
 class WeightsAndBiases(Callback):
@@ -15,7 +16,7 @@ class WeightsAndBiases(Callback):
         import wandb
 
         folder, section = run.config.run_dir, self._section
-        if not (id_file := folder / "wandb_id").exists() or run.step == 0:
+        if not (id_file := folder / WANDB_ID).exists() or run.step == 0:
             replace_durably(id_file, uuid.uuid4().hex[:16].encode())
         self._log = wandb.init(
             project=section.project,

@@ -11,7 +11,8 @@ from megaloom.core.stores.path import Place
 from megaloom.training.config.lengths import UNITS
 from megaloom.training.config.schema import Config
 from megaloom.training.run import inputs as run_inputs
-from megaloom.training.run.folder import DATA_HISTORY, METRICS, RunFolder, step_of
+from megaloom.training.run.folder import RunFolder, step_of
+from megaloom.training.run.mirror import DATA_HISTORY, METRICS
 from megaloom.training.run.tokenizer import with_own_tokenizer
 
 _DECIDES_SAMPLES: Any = {"seed": True, "data": True, "train": {"global_batch_size", "batch_ramp", *UNITS}}

@@ -11,11 +11,10 @@ from megaloom.core.stores.path import Place, StorePath
 from megaloom.core.stores.patience import concurrently
 
 METRICS, DATA_HISTORY, CONFIG, STATUS = "metrics.jsonl", "data_history.jsonl", "config.yaml", "status.json"
-ROLLBACKS = "rollbacks.jsonl"
+ROLLBACKS, TIMELINE, TENSORBOARD, WANDB_ID = "rollbacks.jsonl", "timeline.json", "tensorboard", "wandb_id"
 
-_EVENTS, _WANDB_ID, _TIMELINE = "tensorboard", "wandb_id", "timeline.json"
 # By name, since the user's own files in a run folder may be large or secret. The tokenizer is in each checkpoint.
-_RECORDS: tuple[str, ...] = (STATUS, CONFIG, hub.RECORD, _WANDB_ID, _TIMELINE)
+_RECORDS: tuple[str, ...] = (STATUS, CONFIG, hub.RECORD, WANDB_ID, TIMELINE)
 _RECORDS += ("metrics*.jsonl", "data_history*.jsonl", "rollbacks*.jsonl")
 
 
@@ -29,8 +28,8 @@ class Mirror:
     def restore(self) -> None:
         """Fetch what the local folder lacks. The metrics and the data history are left to be merged."""
         theirs, ours = _records_in(self._home), _records_in(self._local)
-        wanted = {name for name in theirs if name not in ours or name == _WANDB_ID}
-        wanted |= {name for name in ours if name.startswith(_EVENTS) and ours[name] < theirs.get(name, 0)}
+        wanted = {name for name in theirs if name not in ours or name == WANDB_ID}
+        wanted |= {name for name in ours if name.startswith(TENSORBOARD) and ours[name] < theirs.get(name, 0)}
         # Without a status beside it, a config counts as the user's own, and is kept.
         wanted -= {METRICS, DATA_HISTORY, *([STATUS] if CONFIG in ours else [])}
         concurrently(lambda name: _copy(self._home / name, self._local / name), wanted)
@@ -61,9 +60,8 @@ class Mirror:
 
 def local_records(home: StorePath) -> Path:
     """A folder that a report can read as the run's."""
-    if METRICS not in (
-        files := files_like(home, (METRICS, DATA_HISTORY, ROLLBACKS, CONFIG, STATUS, _TIMELINE))
-    ):
+    files = files_like(home, (METRICS, DATA_HISTORY, ROLLBACKS, CONFIG, STATUS, TIMELINE))
+    if METRICS not in files:
         raise UserError(f"{home} has no {METRICS}. Name a run's checkpoint.dir.")
     return local_copy(home, files)
 
@@ -73,8 +71,8 @@ def _records_in(folder: Place) -> dict[str, int]:
     found = {
         name: size for name, size in _files(folder).items() if any(fnmatchcase(name, r) for r in _RECORDS)
     }
-    events = _files(folder / _EVENTS).items()
-    return found | {f"{_EVENTS}/{name}": size for name, size in events if name.startswith("events.out.")}
+    events = _files(folder / TENSORBOARD).items()
+    return found | {f"{TENSORBOARD}/{name}": size for name, size in events if name.startswith("events.out.")}
 
 
 def _files(folder: Place) -> dict[str, int]:
