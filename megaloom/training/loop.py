@@ -71,6 +71,62 @@ def pretrain(
 
 
 class _Loop:
+    """All ranks must make the same calls."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: ParallelState,
+        callbacks: Sequence[Callback],
+        loggers: Sequence[Callback] | None,
+        stack: ExitStack,
+    ) -> None:
+        """Builds the model, takes over the run's folder, and resumes. `stack` lets go of all that."""
+        train, folder = config.train, RunFolder(config.run_dir, config.checkpoint.dir)
+        stop_file = folder.stop_file if state.world.rank == 0 else None
+        self.stop = StopRequests(stop_file, train.time_limit_minutes)
+        check_outputs(config, state.world.size)
+        self._train, self._folder, self._datasets = train, folder, open_datasets(config)
+        trainer = self._trainer = Trainer(config, state)
+
+        # Whatever may refuse the job comes here, while the folder's records are still as they were.
+        stack.enter_context(folder.locked(state.host, config.checkpoint.resume_from))
+        start = load_start(trainer, folder)
+        check_start(config, start, state.dp.size)
+        inputs = settle(config, start.checkpoint, state.host, trainer.frozen_model)
+        if inputs.config is not config:
+            self._datasets = open_datasets(inputs.config)
+        check_can_read_again(inputs.config, self._datasets.train)
+        self._loader, self._data_config = _open_loader(trainer, self._datasets, start), inputs.config
+        stack.callback(lambda: self._loader.close())  # A rollback opens another.
+        check_same_sources(self._loader.state_dict(), state.host)
+        self._rollback = Rollback(trainer, folder, start, self._loader.state_dict())
+        self._states = CallbackStates(callbacks, loggers or (), state)
+        self._states.load(start.checkpoint)
+        live, self._tasks = LiveModel(trainer, inputs.config.data, inputs.usage), None
+        if train.eval_tasks and start.step < train.steps:
+            self._tasks = stack.enter_context(closing(Benchmarks(live)))
+            self._tasks.prepare(rehearse=True)
+
+        # From here on the job writes, and a signal pauses it instead of ending it.
+        stack.enter_context(catching_signals(self.stop.note_signal))
+        self._checkpointing = Checkpointing(trainer, folder, self.stop, inputs, self._rollback, self._states)
+        stack.enter_context(closing(self._checkpointing)).begin(start, self._loader)
+
+        place = state.world.rank, state.world.size
+        run = self._run = Run(config, *place, trainer.model.stages, start.step, live)
+        run.announce(_heading(trainer))
+        self._callbacks = [*_upkeep(trainer), *callbacks, *open_loggers(run, loggers)]
+        for callback in self._callbacks:
+            callback.on_start(run)
+            stack.callback(callback.close)
+        if config.checkpoint.save:
+            self._states.check(may_go_back=train.rollback is not None and start.checkpoint is not None)
+        if train.rollback is not None and start.checkpoint is None:
+            self._checkpointing.save(0, {})  # A divergence may come before any other save.
+        self._batches = train.batches
+        self._measure_from(start)
+
     def train(self) -> None:
         run, checkpointing = self._run, self._checkpointing
         decision = checkpointing.decide(run.step)
@@ -99,65 +155,9 @@ class _Loop:
         for callback in self._callbacks:
             callback.on_end(run)
 
-    def __init__(
-        self,
-        config: Config,
-        state: ParallelState,
-        callbacks: Sequence[Callback],
-        loggers: Sequence[Callback] | None,
-        stack: ExitStack,
-    ) -> None:
-        """Builds the model, takes over the run's folder, and resumes. `stack` lets go of all that."""
-        train, folder = config.train, RunFolder(config.run_dir, config.checkpoint.dir)
-        stop_file = folder.stop_file if state.world.rank == 0 else None
-        self.stop = StopRequests(stop_file, train.time_limit_minutes)
-        check_outputs(config, state.world.size)
-        self._train, self._folder, self._datasets = train, folder, open_datasets(config)
-        trainer = self._trainer = Trainer(config, state)
-        stack.enter_context(folder.locked(state.host, config.checkpoint.resume_from))
-        start = load_start(trainer, folder)
-        check_start(config, start, state.dp.size)
-        inputs = settle(config, start.checkpoint, state.host, trainer.frozen_model)
-        if inputs.config is not config:
-            self._datasets = open_datasets(inputs.config)
-        check_can_read_again(inputs.config, self._datasets.train)
-        self._loader, self._data_config = _open_loader(trainer, self._datasets, start), inputs.config
-        stack.callback(lambda: self._loader.close())  # A rollback opens another.
-        check_same_sources(self._loader.state_dict(), state.host)
-        self._rollback = Rollback(trainer, folder, start, self._loader.state_dict())
-        self._states = CallbackStates(callbacks, loggers or (), state)
-        self._states.load(start.checkpoint)
-        live, self._tasks = LiveModel(trainer, inputs.config.data, inputs.usage), None
-        if train.eval_tasks and start.step < train.steps:
-            self._tasks = stack.enter_context(closing(Benchmarks(live)))
-            self._tasks.prepare(rehearse=True)
-        stack.enter_context(catching_signals(self.stop.note_signal))
-        self._checkpointing = Checkpointing(trainer, folder, self.stop, inputs, self._rollback, self._states)
-        stack.enter_context(closing(self._checkpointing)).begin(start, self._loader)
-
-        place = state.world.rank, state.world.size
-        run = self._run = Run(config, *place, trainer.model.stages, start.step, live)
-        run.announce(_heading(trainer))
-        self._callbacks = [*_upkeep(trainer), *callbacks, *open_loggers(run, loggers)]
-        for callback in self._callbacks:
-            callback.on_start(run)
-            stack.callback(callback.close)
-        if config.checkpoint.save:
-            self._states.check(may_go_back=train.rollback is not None and start.checkpoint is not None)
-        if train.rollback is not None and start.checkpoint is None:
-            self._checkpointing.save(0, {})  # A divergence may come before any other save.
-        self._batches = train.batches
-        self._measure_from(start)
-
     @property
     def is_finished(self) -> bool:
         return self._run.step >= self._train.steps
-
-    def _measure_from(self, start: Start) -> None:
-        trainer = self._trainer
-        self._meter, self._stopwatch = Meter(trainer, self._loader), Stopwatch(trainer.state)
-        self._history = History(trainer, self._run, start.row, self._rollback.watch)
-        self.row = logged_part(start.row)
 
     def _skips_data(self, step: int) -> bool:
         if skips := self._rollback.skips(step):
@@ -167,7 +167,7 @@ class _Loop:
 
     def _before_step(self, step: int) -> tuple[Timed, int]:
         run, is_last = self._run, step == self._train.steps
-        run.logs_step = is_last or self._validates(step) or step % self._train.log_interval == 0
+        run.logs_step = self._is_milestone(step) or step % self._train.log_interval == 0
         for callback in self._callbacks:
             callback.before_step(run)
         timed = with_phase_names(self._stopwatch.for_step(run.logs_step, is_last))
@@ -182,7 +182,7 @@ class _Loop:
     def _measure(self, step: int, result: StepResult, batch_size: int) -> Row:
         row = self._meter.row(step, result) | {"samples": self._loader.consumed, "batch_size": batch_size}
         row |= self._history.metrics()
-        row |= source_metrics(self._loader, is_milestone=self._validates(step) or step == self._train.steps)
+        row |= source_metrics(self._loader, is_milestone=self._is_milestone(step))
         with self._meter.paused():
             if (timeline := self._stopwatch.timeline(step)) and self._run.rank == 0:
                 with suppress(UserError):  # Only the report reads it.
@@ -193,13 +193,16 @@ class _Loop:
         interval = self._train.eval_interval
         return interval is not None and (step == self._train.steps or step % interval == 0)
 
+    def _is_milestone(self, step: int) -> bool:
+        return self._validates(step) or step == self._train.steps
+
     def _evaluate(self, step: int) -> dict[str, Row]:
         splits = (["valid", "test"] if step == self._train.steps else ["valid"]) * self._validates(step)
         with self._meter.paused():
             return {split: evaluate(self._trainer, getattr(self._datasets, split), split) for split in splits}
 
     def _score_tasks(self, step: int) -> Row:
-        if self._tasks is None or not (self._validates(step) or step == self._train.steps):
+        if self._tasks is None or not self._is_milestone(step):
             return {}
         with self._meter.paused():
             return self._tasks.metrics(step, self.stop.reasons)
@@ -216,7 +219,10 @@ class _Loop:
     def _would_save_failing_weights(self, step: int) -> bool:
         """They must not push sound checkpoints out. The check waits for the device, as a save would anyway."""
         ends = step in (self._train.steps, self._train.stop_at_step)
-        if not (ends or is_regular_save(self._run.config, step)) or self._history.check() < 2 or ends:
+        if not (ends or is_regular_save(self._run.config, step)):
+            return False
+        skipped_in_a_row = self._history.check()  # It may stop the run, at its last step too.
+        if skipped_in_a_row < 2 or ends:
             return False
         if self._history.divergence():  # The rollback takes the save's place.
             return False
@@ -243,8 +249,15 @@ class _Loop:
             callback.on_rollback(run)
         self._measure_from(start)
 
+    def _measure_from(self, start: Start) -> None:
+        trainer = self._trainer
+        self._meter, self._stopwatch = Meter(trainer, self._loader), Stopwatch(trainer.state)
+        self._history = History(trainer, self._run, start.row, self._rollback.watch)
+        self.row = logged_part(start.row)
+
 
 def _upkeep(trainer: Trainer) -> Iterator[Callback]:
+    """Our own callbacks, which come before the user's."""
     train, state = trainer.config.train, trainer.state
     # A checked collective waits where it starts, which would look like work.
     is_timed = not settings.current().checked_comm and not is_stand_in(state.device)
