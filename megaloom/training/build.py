@@ -1,8 +1,9 @@
 """From a config to this rank's model and optimizer."""
 
-import fnmatch
 import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from megaloom.core.optimizer.muon import Muon
 from megaloom.core.pipeline import Stage
 from megaloom.core.pipeline.partition import balance_costs
 from megaloom.core.pipeline.schedules import stage_owners
-from megaloom.core.sharding import spec_of
+from megaloom.core.sharding import ShardSpec, spec_of
 from megaloom.core.state import ParallelState
 from megaloom.core.tensor_parallel import TensorParallel
 from megaloom.models import MLP, Block
@@ -28,7 +29,7 @@ from megaloom.models.provider import names_part
 from megaloom.models.stage_plan import StagePlan
 from megaloom.training.config.checks import DTYPES
 from megaloom.training.config.schema import Config
-from megaloom.training.hidden_matrices import check_hidden, check_patterns, mark_hidden
+from megaloom.training.hidden_matrices import check_hidden, mark_hidden
 
 # The embedding multiplies nothing. Moving one feature costs about as long as this many FLOPs.
 _EMBEDDING_FLOPS_PER_FEATURE = 1000
@@ -52,10 +53,8 @@ def stage_layers(config: Config) -> list[range]:
 def build_model(config: Config, state: ParallelState, defer: bool = False) -> LocalModel[Stage]:
     layers, train, parallel = stage_layers(config), config.train, config.parallel
     backend.select(train.kernels, train.precision, state.device, train.fp8_scaling == "block")
-    tp, dtype = (
-        TensorParallel(state.tp, parallel.sequence_parallel, parallel.overlap_tp),
-        DTYPES[train.precision],
-    )
+    tp = TensorParallel(state.tp, parallel.sequence_parallel, parallel.overlap_tp)
+    dtype = DTYPES[train.precision]
     choices = train.recompute, train.compile is True, parallel.context_parallel
     mlps: set[type | None] = set()
     trained: list[bool] = []
@@ -78,10 +77,11 @@ def build_model(config: Config, state: ParallelState, defer: bool = False) -> Lo
         )
     if config.model.lora is not None:
         config.model.lora.check_targets(model.specs)
-    check_patterns("model.freeze", config.model.freeze, model.specs, names_part)
+    _check_patterns("model.freeze", config.model.freeze, model.specs, names_part)
     if config.model.freeze and not any(trained):
         raise UserError(f"model.freeze={config.model.freeze} leaves nothing to train.")
     if config.optimizer.name == "muon":
+        _check_patterns("optimizer.muon.exclude", config.optimizer.muon.exclude, model.specs)
         check_hidden(model.specs, config)
     return model
 
@@ -119,6 +119,18 @@ def build_optimizer(config: Config, model: LocalModel[Stage], state: ParallelSta
     return DistributedOptimizer(*arguments)
 
 
+def _check_patterns(
+    key: str,
+    patterns: Iterable[str],
+    specs: Mapping[str, ShardSpec],
+    matches: Callable[[str, str], bool] = fnmatchcase,
+) -> None:
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in specs):
+            some = ", ".join(list(specs)[:4])
+            raise UserError(f"{key}: the pattern {pattern!r} matches no parameter. Names look like {some}.")
+
+
 def _may_vary(stage: Stage) -> bool:
     """Our own stages call their blocks in one order, whatever the data and whatever is inside the blocks."""
     methods = (getattr(type(stage), name, _may_vary) for name in ("forward", "run_layers"))
@@ -128,7 +140,7 @@ def _may_vary(stage: Stage) -> bool:
 def _parameter_groups(config: Config, model: LocalModel[Stage]) -> list[dict[str, Any]]:
     """The provider's groups, split further wherever `optimizer.overrides` tells parameters apart."""
     overrides = config.optimizer.overrides
-    check_patterns("optimizer.overrides", [override.pattern for override in overrides], model.specs)
+    _check_patterns("optimizer.overrides", [override.pattern for override in overrides], model.specs)
 
     trainable = {name: parameter for name, parameter in model.parameters.items() if parameter.requires_grad}
     groups: dict[tuple[object, ...], dict[str, Any]] = {}
@@ -136,7 +148,7 @@ def _parameter_groups(config: Config, model: LocalModel[Stage]) -> list[dict[str
         for parameter in group["params"]:
             changes: dict[str, float] = {}
             for override in overrides:
-                if fnmatch.fnmatchcase(str(spec_of(parameter).name), override.pattern):
+                if fnmatchcase(str(spec_of(parameter).name), override.pattern):
                     changes |= override.model_dump(exclude={"pattern"}, exclude_none=True)
             key = (number, *changes.items())
             groups.setdefault(key, {**group, **changes, "params": []})["params"].append(parameter)

@@ -1,6 +1,6 @@
 """Which parameters Muon takes: the weights of the linear layers inside blocks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -28,34 +28,25 @@ def mark_hidden(stage: Stage, config: Config) -> None:
             continue
         if not is_declared(weight) and config.parallel.tp > 1:
             continue  # Building the model refuses it.
-        spec = spec_of(weight) if is_declared(weight) else ShardSpec.replicated(tuple(weight.shape))
+        spec = _spec(weight)
         name = spec.name or path
         if not any(fnmatchcase(name, pattern) for pattern in config.optimizer.muon.exclude):
             is_one = as_megatron and not name.endswith(".qkv.weight")
             describe(weight, replace(spec, is_hidden=True, is_one_matrix=is_one))
 
 
-def _is_matrix(weight: nn.Parameter) -> bool:
-    spec = spec_of(weight) if is_declared(weight) else ShardSpec.replicated(tuple(weight.shape))
-    return len(spec.shape) - spec.of_experts == 2 and spec.name not in (EMBEDDING, HEAD)
-
-
-def check_patterns(
-    key: str,
-    patterns: Iterable[str],
-    specs: Mapping[str, ShardSpec],
-    matches: Callable[[str, str], bool] = fnmatchcase,
-) -> None:
-    for pattern in patterns:
-        if not any(matches(name, pattern) for name in specs):
-            some = ", ".join(list(specs)[:4])
-            raise UserError(f"{key}: the pattern {pattern!r} matches no parameter. Names look like {some}.")
-
-
 def check_hidden(specs: Mapping[str, ShardSpec], config: Config) -> None:
-    check_patterns("optimizer.muon.exclude", config.optimizer.muon.exclude, specs)
     if not any(spec.is_hidden for spec in specs.values()):
         reason = "are all frozen or excluded" if config.model.lora is None else "are frozen by model.lora"
         raise UserError(
             f"optimizer.name=muon is for the weights of the blocks' linear layers, which {reason}. Use adamw."
         )
+
+
+def _is_matrix(weight: nn.Parameter) -> bool:
+    spec = _spec(weight)
+    return len(spec.shape) - spec.of_experts == 2 and spec.name not in (EMBEDDING, HEAD)
+
+
+def _spec(weight: nn.Parameter) -> ShardSpec:
+    return spec_of(weight) if is_declared(weight) else ShardSpec.replicated(tuple(weight.shape))
