@@ -17,7 +17,7 @@ PAGE = Path(__file__).parents[1] / "docs/config.md"
 
 def page() -> str:
     fields = Config.model_fields
-    sections = {name: field.annotation for name, field in fields.items() if is_section(field)}
+    sections = {name: field.annotation for name, field in fields.items() if section_in(field)}
     parts = ["# Config\n", "Every key can also be a flag, such as `--train.steps 100`.\n"]
     parts.append(table({name: field for name, field in fields.items() if name not in sections}))
     for name, section in sections.items():
@@ -47,8 +47,8 @@ def own_fields() -> dict[tuple[str, ...], dict[str, FieldInfo]]:
     return groups
 
 
-def is_section(field: FieldInfo) -> bool:
-    return section_in(field) is not None
+def has_plain_default(field: FieldInfo) -> bool:
+    return not (field.default_factory or field.is_required() or isinstance(field.default, BaseModel))
 
 
 def section_in(field: FieldInfo) -> type[BaseModel] | None:
@@ -71,8 +71,7 @@ def table(fields: dict[str, FieldInfo]) -> str:
             f"One of {', '.join(f'`{x}`' for x in typing.get_args(field.annotation))}." if is_choice else ""
         )
         meaning = " ".join(f"{choices} {field.description or ''}".split())
-        is_plain = not (field.default_factory or field.is_required() or isinstance(field.default, BaseModel))
-        rows.append(f"| `{name}` | {shown(field.default) if is_plain else ''} | {meaning} |")
+        rows.append(f"| `{name}` | {shown(field.default) if has_plain_default(field) else ''} | {meaning} |")
     return "\n".join(rows) + "\n"
 
 

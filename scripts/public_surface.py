@@ -17,7 +17,7 @@ from megaloom.cli import build_parser
 from megaloom.core.settings import Settings
 from megaloom.models.families.registry import NAMED
 from megaloom.tools.megatron.flags import TABLE
-from scripts.config_reference import flattened, shown
+from scripts.config_reference import flattened, has_plain_default, shown
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "tests/fixtures/public_surface.txt"
@@ -89,8 +89,7 @@ def config_keys() -> Iterator[str]:
 
 def keys_of(prefix: str, fields: dict[str, FieldInfo]) -> Iterator[str]:
     for name, field in flattened(fields):
-        is_plain = not (field.default_factory or field.is_required() or isinstance(field.default, BaseModel))
-        yield f"{prefix}{name}={shown(field.default)}" if is_plain else prefix + name
+        yield f"{prefix}{name}={shown(field.default)}" if has_plain_default(field) else prefix + name
         for kind in (field.annotation, *typing.get_args(field.annotation)):
             if typing.get_origin(kind) is typing.Literal:
                 yield from (f"{prefix}{name} takes {choice}" for choice in typing.get_args(kind))

@@ -21,6 +21,7 @@ from megaloom.core.files import reading
 from megaloom.data.text_encoding import printable, read_text
 from megaloom.data.tokenizers.load import load_tokenizer
 from megaloom.models.families.registry import BUILT_IN
+from megaloom.models.provider import SOURCES
 from megaloom.training.config import config_file
 from megaloom.training.config.checkpoint import TakenOver
 from megaloom.training.megatron.arguments import Arguments, idle_flags, model_flags, release_of
@@ -151,10 +152,7 @@ class MegatronCheckpoint(Checkpoint):
             uncounted_samples=max(samples - int(schedule["num_steps"]), 0) if schedule else 0,
             batch_size=args.global_batch_size,
         )
-        model = {
-            "provider": name,
-            **self.provider.model_dump(mode="json", exclude={"init_from", "config_from"}),
-        }
+        model = {"provider": name, **self.provider.model_dump(mode="json", exclude=set(SOURCES))}
         self.config = {"model": model, **run_sections(args, schedule, self.record)}
 
     def _model_sections(self, model: Parameters) -> dict[str, dict[str, Stored]]:

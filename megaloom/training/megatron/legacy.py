@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megaloom.core.files import DamagedCheckpoint
+from megaloom.models.architecture import EMBEDDING, HEAD
 from megaloom.training.megatron.files import MASTER, MOMENTS, Files
 from megaloom.training.megatron.parameters import Parameter, Parameters, Place, first_of
 from megaloom.training.megatron.pickles import Archive, ArchivedTensor, understanding
@@ -115,7 +116,7 @@ class Legacy(Files):
         decays_anyway = self._args.apply_wd_to_qk_layernorm and re.search(
             r"\.[qk]_layernorm\.", parameter.names[0]
         )
-        is_table = parameter.ours in ("embedding.weight", "head.weight")
+        is_table = parameter.ours in (EMBEDDING, HEAD)
         is_spared = len(parameter.shape) == 1 and not decays_anyway
         return is_spared, is_table and self._args.decoupled_lr is not None
 

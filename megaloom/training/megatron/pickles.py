@@ -57,8 +57,7 @@ class Inert:
 
     state: Any = None
 
-    def __init__(self, *arguments: object, **options: object) -> None:
-        self.arguments = arguments
+    def __init__(self, *arguments: object, **options: object) -> None: ...
 
     def __setstate__(self, state: object) -> None:
         self.state = state

@@ -142,9 +142,9 @@ class TorchDist(Files):
 
     def _flat_prefix(self, place: Place, parameter: Parameter, rank: int) -> str | None:
         """What the keys begin with under which a tensor-parallel rank saved its buckets."""
-        model, chains, group = self._model, ("", "chained_0."), rank + self._model.tp * place.stage
+        model, chains, group = self._model, ["", "chained_0."], rank + self._model.tp * place.stage
         if self._is_apart(parameter):
-            chains = ("chained_1.", "chained_1.")
+            chains = ["chained_1."]
             group = rank + model.expert_tp * (model.expert_rank(parameter) + model.ep * place.stage)
         prefixes = (f"{chain}optimizer.distributed.dp_group_idx_{group}" for chain in chains)
         return next((prefix for prefix in prefixes if f"{prefix}.optimizer" in self._objects), None)

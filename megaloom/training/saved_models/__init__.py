@@ -1,7 +1,7 @@
 """Saved models, from Hugging Face, from a run or from Megatron."""
 
 from megaloom.training.saved_models.auto import TransformersModel
-from megaloom.training.saved_models.base import ROTARY_CONTEXT, SavedModel, Shapes
+from megaloom.training.saved_models.base import ROTARY_CONTEXT, SavedModel
 from megaloom.training.saved_models.huggingface import HuggingFaceModel
 from megaloom.training.saved_models.opening import is_run, open_saved_model, open_source
 from megaloom.training.saved_models.runs import MegatronModel, SavedRun
@@ -12,7 +12,6 @@ __all__ = [
     "MegatronModel",
     "SavedModel",
     "SavedRun",
-    "Shapes",
     "TransformersModel",
     "is_run",
     "open_saved_model",
