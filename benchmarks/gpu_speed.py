@@ -85,9 +85,8 @@ def time_ours(config: Config) -> tuple[Speed, torch.profiler.profile]:
     rows = measure.rows[1 : TURNS + 1]
     if any(row.get("skipped_steps") for row in rows):
         raise RuntimeError("Steps were skipped, since their gradient was not finite.")
-    return Speed(
-        statistics.median(row["tokens_per_s"] for row in rows), rows[-1]["memory_gib"]
-    ), measure.profile
+    rate = statistics.median(row["tokens_per_s"] for row in rows)
+    return Speed(rate, rows[-1]["memory_gib"]), measure.profile
 
 
 def time_transformers(workload: Workload, device: torch.device, in_fp8: bool) -> Speed:

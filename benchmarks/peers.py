@@ -72,10 +72,8 @@ def ddp(model: PreTrainedModel, workload: Workload, dtype: torch.dtype, sharded:
 
 
 def fsdp2(model: PreTrainedModel, workload: Workload, dtype: torch.dtype, sharded: bool) -> Step:
-    mesh, policy = (
-        init_device_mesh("cpu", (dist.get_world_size(),)),
-        MixedPrecisionPolicy(dtype, torch.float32),
-    )
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(dtype, torch.float32)
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=sharded)
     root = fully_shard(model, mesh=mesh, mp_policy=policy)

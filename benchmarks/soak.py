@@ -94,17 +94,15 @@ def main() -> int:
     if steps < 4:
         parser.error("--steps must be at least 4")
     with tempfile.TemporaryDirectory() as folder:
-        by_rank = run_ranks(RANKS, soak_rank, soak_config(Path(folder), steps), timeout=None)
+        by_rank = run_ranks(RANKS, soak_rank, soak_config(Path(folder), steps))
 
     print(f"{'median of':<24}{'2nd quarter':>12}{'4th quarter':>12}")
     is_flat = True
     for rank, readings in enumerate(by_rank):
         for name, values in readings.items():
             quarter, (share, amount) = len(values) // 4, ALLOWED[name]
-            early, late = (
-                statistics.median(values[quarter : 2 * quarter]),
-                statistics.median(values[-quarter:]),
-            )
+            early = statistics.median(values[quarter : 2 * quarter])
+            late = statistics.median(values[-quarter:])
             has_grown = late > early * (1 + share) + amount
             is_flat &= not has_grown
             print(f"{f'rank {rank}, {name}':<24}{early:>12,.1f}{late:>12,.1f}{'  grew' * has_grown}")

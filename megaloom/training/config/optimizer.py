@@ -145,9 +145,8 @@ class OptimizerConfig(Section):
         if self.schedule == "constant":
             return 1.0
         if self.schedule == "inverse_sqrt":
-            if span.start > (
-                end or (self.decay_steps and batches.samples_after(self.decay_steps)) or math.inf
-            ):
+            last = end or (self.decay_steps and batches.samples_after(self.decay_steps)) or math.inf
+            if span.start > last:
                 return floor
             peak = warmup if self.warmup_from_zero else max(warmup, batches.samples_after(1))
             return max(math.sqrt(peak / reached), floor)

@@ -22,9 +22,9 @@ def state_bytes(config: Config, traced: Traced) -> int:
     """Of the moments and the master weight of one parameter."""
     optimizer = config.optimizer
     moments = int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2
-    return moments * (2 if optimizer.state_precision == "bf16" else traced.wide) + traced.wide * (
-        traced.width < traced.wide
-    )
+    moment = 2 if optimizer.state_precision == "bf16" else traced.wide
+    master = traced.wide if traced.width < traced.wide else 0
+    return moments * moment + master
 
 
 def peak_footprint(
@@ -82,9 +82,8 @@ def peak_footprint(
             working = max(waiting + max(in_block, in_head), trained * summing)
         working += 2 * (sum(held.all) - held.ends[0]) * keeps_fp8_weights(config)
         working += messages + tokens * _BATCH_BYTES_PER_TOKEN
-        state = (
-            owned * state_bytes(config, traced) - held.for_muon.shared_by(shards) * wide
-        )  # It has one moment.
+        # Muon has only one moment.
+        state = owned * state_bytes(config, traced) - held.for_muon.shared_by(shards) * wide
         return Footprint(
             (held.all.shared_by(shards) if is_zero3 else sum(held.all)) * width,
             (owned if is_zero3 else trained) * wide,

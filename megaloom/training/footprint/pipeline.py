@@ -53,9 +53,8 @@ class RankLoad(NamedTuple):
 
 def takes_turns(parallel: ParallelConfig) -> bool:
     """Whether overlapped passes have all-to-alls at which to change over. Otherwise one follows the other."""
-    return (parallel.overlap_ep or parallel.schedule == "dualpipe_v") and parallel.ep * (
-        parallel.expert_tp or parallel.tp
-    ) > 1
+    expert_ranks = parallel.ep * (parallel.expert_tp or parallel.tp)
+    return (parallel.overlap_ep or parallel.schedule == "dualpipe_v") and expert_ranks > 1
 
 
 def total(counts: Counts, by_kind: Sequence[float]) -> float:

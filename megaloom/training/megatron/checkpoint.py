@@ -47,9 +47,9 @@ def find_iteration(folder: Path, step: int | None = None) -> Path:
             raise UserError(f"--ckpt-step {step}, but {folder} is one checkpoint. Remove the flag.")
         return folder
     with reading(folder):
-        saved = [path.name for path in sorted(folder.glob(ITERATIONS))] + [_RELEASED] * (
-            folder / _RELEASED
-        ).is_dir()
+        saved = [path.name for path in sorted(folder.glob(ITERATIONS))]
+        if (folder / _RELEASED).is_dir():
+            saved.append(_RELEASED)
     way_out = (
         f"Name the folder of one checkpoint: {either(saved[-3:])}." if saved else "It has no checkpoint."
     )

@@ -150,10 +150,8 @@ class Parameters:
         parts = [views.later(each.shape, cache(partial(find, place, each))) for place, each in found]
         if (first := found[0][1]).expert is not None:
             return views.stacked(parts)
-        attention, pairs_neighbours = (
-            self._provider.layer_config(first.layer).attention,
-            self._args.rotary_interleaved,
-        )
+        attention = self._provider.layer_config(first.layer).attention
+        pairs_neighbours = self._args.rotary_interleaved
         if ".qkv." in name:
             return views.reordered(parts[0], lambda: _qkv_rows(attention, pairs_neighbours))
         if pairs_neighbours and (".query_norm." in name or ".key_norm." in name):
@@ -216,19 +214,16 @@ class Parameters:
                 yield from self._experts(
                     [each for pair in routed.values() for each in self._leaves(prefix, pair)]
                 )
-        if (
-            bias := f"{prefix}mlp.router.bias"
-        ) in self.buffer_shapes and self._args.moe_router_enable_expert_bias:
+        bias = f"{prefix}mlp.router.bias"
+        if bias in self.buffer_shapes and self._args.moe_router_enable_expert_bias:
             yield Parameter(bias, self.buffer_shapes[bias], ("mlp.router.expert_bias",), is_buffer=True)
 
     def _variant(self, module: _Module, attention: AttentionConfig) -> _Module:
         if module.ours == "attention.query" and attention.latent and attention.latent.query_rank is None:
             return module._replace(theirs="self_attention.linear_q_proj")
-        return (
-            module._replace(split=None)
-            if module.ours.endswith("_down") and not self._splits_latents
-            else module
-        )
+        if module.ours.endswith("_down") and not self._splits_latents:
+            return module._replace(split=None)
+        return module
 
     def _experts(self, stacks: list[Parameter]) -> Iterator[Parameter]:
         experts = [
@@ -265,11 +260,8 @@ def _features(attention: AttentionConfig, pairs_neighbours: bool) -> np.ndarray:
 
 def _qkv_rows(attention: AttentionConfig, pairs_neighbours: bool) -> np.ndarray:
     """Megatron's go by group: its queries, their gates, its key and its value."""
-    groups, size, features = (
-        attention.num_kv_heads,
-        attention.head_size,
-        _features(attention, pairs_neighbours),
-    )
+    groups, size = attention.num_kv_heads, attention.head_size
+    features = _features(attention, pairs_neighbours)
     heads, kinds = attention.num_heads // groups, 1 + attention.output_gate
     rows = np.arange(math.prod(shape := (groups, kinds * heads + 2, size))).reshape(shape)
     queries = np.concatenate(

@@ -39,9 +39,9 @@ class RunInputs:
 
     @property
     def extras(self) -> dict[str, Any]:
-        inputs = {"hub": self.commits, "corpora": self.corpora} | (
-            {"frozen": self.frozen} if self.frozen else {}
-        )
+        inputs = {"hub": self.commits, "corpora": self.corpora}
+        if self.frozen:
+            inputs["frozen"] = self.frozen
         return {"inputs": inputs, "usage": asdict(self.usage)}
 
 

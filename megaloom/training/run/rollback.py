@@ -93,9 +93,8 @@ class Rollback:
             attempt=attempt,
             to_step=kept,
             skip_first=kept + 1,
-            skip_last=min(
-                step, self._train.steps - 1
-            ),  # The last step has the run's last row and evaluation.
+            # The last step has the run's last row and evaluation.
+            skip_last=min(step, self._train.steps - 1),
             settled=settled,
             settings=self._settings,
         )
