@@ -89,7 +89,7 @@ class _Loop:
         self._train, self._folder, self._datasets = train, folder, open_datasets(config)
         trainer = self._trainer = Trainer(config, state)
 
-        # Whatever may refuse the job comes here, while the folder's records are still as they were.
+        # Whatever may refuse the resume comes here, while the folder's records are still as they were.
         stack.enter_context(folder.locked(state.host, config.checkpoint.resume_from))
         start = load_start(trainer, folder)
         check_start(config, start, state.dp.size)
