@@ -20,8 +20,7 @@ class _Sizes(NamedTuple):
 
     layers: ByGroup
     ends: int
-    count: int
-    """Of layers."""
+    num_layers: int
     hidden: int
 
 
@@ -36,8 +35,10 @@ def frozen_elements(config: Config, layout: Layout) -> tuple[float, float]:
         known[name] = _measure(config)
     sizes, parallel = known[name], config.parallel
     splits = ByGroup(layout.tp, parallel.ep * (parallel.expert_tp or layout.tp))
-    layer = ByGroup(*(size // sizes.count // parts for size, parts in zip(sizes.layers, splits, strict=True)))
-    layers, ends = math.ceil(sizes.count / layout.pp), sizes.ends / layout.tp
+    layer = ByGroup(
+        *(size // sizes.num_layers // parts for size, parts in zip(sizes.layers, splits, strict=True))
+    )
+    layers, ends = math.ceil(sizes.num_layers / layout.pp), sizes.ends / layout.tp
     streams = 3 * sizes.hidden * config.train.micro_batch * config.data.seq_length / layout.cp
     if parallel.data_parallel != "zero3" or parallel.keep_gathered:
         return layers * sum(layer) + ends, streams
