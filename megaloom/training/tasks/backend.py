@@ -3,15 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from megaloom.core.errors import UserError
 from megaloom.core.randomness import derive_seed
+from megaloom.training.inference.sampling import Sampling
 from megaloom.training.tasks.encoding import Encoding, Prompt, Window
 from megaloom.training.tasks.messages import Continuing, Ready, Scoring, Setup
 
@@ -54,7 +55,7 @@ class Backend(LM):
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         prompts: list[Prompt] = [prompt for (prompt,) in self._parts_of(requests)]
-        alike, answers = defaultdict(list), {}
+        alike, answers = defaultdict(list), dict[int, str]()
         for number, prompt in enumerate(prompts):
             # A task's draws don't depend on which other tasks there are.
             task = requests[number].task_name if prompt.sampling.temperature else None
@@ -90,14 +91,13 @@ class Backend(LM):
 
     def _encode_all(self) -> Ready:
         """The harness has built all requests before it makes the first, so none can be refused later."""
-        longest, cut = np.zeros(2, dtype=np.int32), Counter[str]()
+        cut = Counter[str]()
         for name, task in self._tasks.items():
             for request in task.instances:
                 try:
                     parts = self._encoded[id(request)] = self._encode(request.request_type, *request.args)
                 except UserError as error:
                     raise UserError(f"The task {name}, document {request.doc_id}: {error}") from None
-                longest = max([longest, *(part.tokens for part in parts)], key=len)
                 cut[name] += sum(part.is_cut for part in parts)
                 self._total += len(parts) * request.repeats
         if names := list(+cut):
@@ -105,7 +105,14 @@ class Backend(LM):
                 f"{cut.total():,} requests of {names[0]}{' and other tasks' * (len(names) > 1)} don't fit in the "
                 f"model's {self._setup.max_length:,} positions, so they lose the start of their context."
             )
-        return Ready(longest, self._warnings)
+        return Ready([*self._rehearsal()], self._warnings)
+
+    def _rehearsal(self) -> Iterator[Scoring | Continuing]:
+        parts = sorted(chain(*self._encoded.values()), key=lambda part: -len(part.tokens))
+        if windows := [part.tokens for part in parts if isinstance(part, Window)]:
+            yield Scoring(windows[:1], [1], 0)
+        if prompts := [part.tokens for part in parts if isinstance(part, Prompt)]:
+            yield Continuing(prompts[: _PROMPTS * self._setup.replicas], Sampling(2), (), frozenset(), 0)
 
     def _encode(self, kind: str, text: str, *rest: Any) -> list[Any]:
         if kind == "loglikelihood":

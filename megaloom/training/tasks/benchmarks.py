@@ -38,12 +38,12 @@ class Benchmarks:
         self._process = HarnessProcess(setup, patience) if self._host.rank == 0 else None
 
     def prepare(self, rehearse: bool = False) -> None:
-        """Load the tasks and build their requests. A rehearsal shows now whether the longest fits in memory."""
+        """Load the tasks and build their requests. A rehearsal shows now whether the longest fit in memory."""
         ready: Ready = self._serve_until(Ready)
         for text in ready.warnings if self._host.rank == 0 else ():
             warn(text)
-        if rehearse:
-            self._live.score([ready.longest.tolist()])
+        for work in ready.rehearsal if rehearse else ():
+            self._do(work)
 
     def evaluate(self, on_progress: Callable[[float], object]) -> list[TaskScores]:
         return self._serve_until(Results, on_progress=on_progress).tasks
@@ -80,9 +80,7 @@ class Benchmarks:
                     raise UserError(message.cause)
                 if isinstance(message, Scoring | Continuing):
                     on_progress(message.share_done)
-                    answers = (
-                        self._score(message) if isinstance(message, Scoring) else self._continue(message)
-                    )
+                    answers = self._do(message)
                     if self._process is not None:
                         self._process.answer(answers)
         except UserError:
@@ -98,6 +96,9 @@ class Benchmarks:
         return (
             heard["message"] if isinstance(heard["message"], Results) else heard.get("stop", heard["message"])
         )
+
+    def _do(self, work: Scoring | Continuing) -> list[Any]:
+        return self._score(work) if isinstance(work, Scoring) else self._continue(work)
 
     def _score(self, work: Scoring) -> list[tuple[float, bool]]:
         scores = self._live.score([tokens.tolist() for tokens in work.sequences])

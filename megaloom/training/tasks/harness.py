@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import random
 import signal
 import sys
@@ -22,11 +23,13 @@ from megaloom.training.tasks.messages import Failure, Results, Setup, TaskScores
 _PYTHON_SEED, _SEED, _RESAMPLES = 0, 1234, 100_000  # The harness's defaults.
 
 
-def main(ranks: Connection) -> None:
+def main(setup_file: int, ranks: Connection) -> None:
     threading.Thread(target=_end_with_the_rank, daemon=True).start()
     logging.basicConfig(level=logging.INFO)
     try:
-        _evaluate_forever(ranks.recv(), ranks)
+        with open(setup_file, "rb") as file:
+            setup = pickle.load(file)
+        _evaluate_forever(setup, ranks)
     except UserError as error:
         ranks.send(Failure(str(error)))
     except Exception as error:
@@ -114,4 +117,4 @@ def _scores(name: str, found: dict[str, Any], is_part: bool) -> Iterator[TaskSco
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    main(int(sys.argv[1]), Connection(int(sys.argv[2])))

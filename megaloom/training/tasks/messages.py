@@ -22,14 +22,6 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Ready:
-    """All requests are built, and the model can take each."""
-
-    longest: np.ndarray
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
 class Scoring:
     """The answer has each ending's log-probability, and whether greedy decoding would write it."""
 
@@ -48,6 +40,15 @@ class Continuing:
     stop_texts: tuple[str, ...]
     stop_tokens: frozenset[int]
     share_done: float
+
+
+@dataclass(frozen=True)
+class Ready:
+    """All requests are built, and the model can take each."""
+
+    rehearsal: list[Scoring | Continuing]
+    """The passes that need the most memory."""
+    warnings: list[str]
 
 
 @dataclass(frozen=True)

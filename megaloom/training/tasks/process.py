@@ -1,6 +1,7 @@
 """The first rank's hold on the harness's process."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -69,20 +70,22 @@ class HarnessProcess:
         self._connection, theirs = Pipe()
         with (
             theirs,
+            tempfile.TemporaryFile() as setup,  # A pipe would hold this rank until the other side's imports end.
             tempfile.NamedTemporaryFile(prefix="megaloom-tasks-", suffix=".log", delete=False) as log,
         ):
-            self._log = Path(log.name)
+            self._log, files = Path(log.name), [setup.fileno(), theirs.fileno()]
+            pickle.dump(self._setup, setup)
+            setup.seek(0)
             self._child = subprocess.Popen(
                 # Without -P, a user's evaluate.py would be taken for the library of that name.
-                [sys.executable, "-P", "-u", "-m", _MODULE, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-m", _MODULE, *map(str, files)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=files,
                 env=self._environment(),
                 start_new_session=True,
             )
-        self.answer(self._setup)
         return None
 
     def _environment(self) -> dict[str, str]:

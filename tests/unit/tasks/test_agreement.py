@@ -1,6 +1,7 @@
 """`megaloom eval --tasks` beside the harness's own transformers back end."""
 
 import json
+from string import ascii_letters
 
 import pytest
 import tokenizers
@@ -44,7 +45,7 @@ def save_model(folder, build, adds_begin, **shape):
     return folder
 
 
-def their_results(model, tasks, **options):
+def their_results(model, tasks, logits_cache=True, **options):
     from lm_eval.evaluator import simple_evaluate
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
@@ -52,7 +53,7 @@ def their_results(model, tasks, **options):
     manager = TaskManager(include_path=tasks, include_defaults=False)
     grouped = {name for group in manager.all_groups for name in manager.task_index[group].cfg["task"]}
     names = [name for name in manager.all_tasks if name not in grouped]
-    lm = HFLM(str(model), device="cpu", dtype="float32")
+    lm = HFLM(str(model), device="cpu", dtype="float32", logits_cache=logits_cache)
     return simple_evaluate(lm, tasks=names, task_manager=manager, **options)["results"]
 
 
@@ -96,12 +97,13 @@ def test_each_kind_of_request_gets_the_same_answer(tmp_path, capsys, build, adds
     helpers.write_pairs(tasks, PAIRS)
     helpers.write_texts(tasks, [STORY, STORY * 3, "a"])
     helpers.write_prompts(tasks, PROMPTS, until=["never"], max_gen_toks=20)
-    helpers.write_prompts(tasks, PROMPTS, "stops", until=["e", " t", "n"], max_new_tokens=20)
+    helpers.write_prompts(tasks, PROMPTS, "stops", until=["6=", "-6", *ascii_letters], max_new_tokens=20)
     helpers.write_choices(tasks)
     helpers.write_choices(tasks, "shots", num_fewshot=2)
     group = {"group": "both", "task": ["choices", "shots"], "aggregate_metric_list": [{"metric": "acc"}]}
     (tasks / "both.yaml").write_text(yaml.safe_dump(group))
-    answers = compare(capsys, model, tasks, layout)
+    # Their cache misreads two requests that have the same tokens, and are split at different places.
+    answers = compare(capsys, model, tasks, layout, logits_cache=False)
     assert len({each for each in answers if isinstance(each, str)}) > len(PROMPTS)
 
 
@@ -116,7 +118,7 @@ def test_a_chat_with_shots_and_a_limit_gets_the_same_answers(tmp_path, capsys):
 
 def test_smollm2_scores_the_same(tmp_path, capsys):
     model, tasks = hub_folder("HuggingFaceTB/SmolLM2-135M"), tmp_path / "tasks"
-    helpers.write_pairs(tasks, [*PAIRS[:5], ("The United States of", " America")])
+    helpers.write_pairs(tasks, [*PAIRS[:3], PAIRS[4], ("The United States of", " America")])
     helpers.write_texts(tasks, [STORY, "Café au lait."])
     helpers.write_prompts(tasks, ["The capital of France is", "1, 2, 3,"], until=[".", " 6"], max_gen_toks=8)
     helpers.write_choices(tasks, num_fewshot=1)

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from megaloom import Callback, Config, pretrain
+from megaloom.training.tasks.process import HarnessProcess
 from tests.support.commands import read_metrics, write_config
 from tests.support.ranks import on_ranks
 from tests.unit.huggingface.helpers import megaloom, refusal
@@ -126,8 +127,6 @@ def test_a_harness_that_hangs_is_given_up_and_the_last_step_is_saved(tmp_path, c
     class Impatient(Callback):
         def on_start(self, run):
             monkeypatch.setattr(HarnessProcess, "_why_silent", lambda self, _: why_silent(self, 1e9))
-
-    from megaloom.training.tasks.process import HarnessProcess
 
     why_silent = HarnessProcess._why_silent
     assert not scores_in(pretrain(Config.load(config_with(tmp_path, [task])), callbacks=[Impatient()]))
