@@ -85,6 +85,7 @@ class _Loop:
             if self._would_save_failing_weights(step):
                 continue
             decision = checkpointing.decide(step)
+            # Only where the host waits anyway. The verdict is the same however late it is read.
             if (run.logs_step or decision.saves) and (divergence := self._history.divergence()):
                 self._roll_back(divergence)
                 decision = checkpointing.decide(run.step)
@@ -114,7 +115,7 @@ class _Loop:
         stack.enter_context(folder.locked(state.host, config.checkpoint.resume_from))
         start = load_start(trainer, folder)
         check_start(config, start, state.dp.size)
-        inputs = settle(config, start.checkpoint, state.host)
+        inputs = settle(config, start.checkpoint, state.host, trainer.frozen_model)
         if inputs.config is not config:
             self._datasets = open_datasets(inputs.config)
         check_can_read_again(inputs.config, self._datasets.train)

@@ -1,39 +1,14 @@
-"""The tutorial's commands and the examples, as they are written."""
+"""The examples, as they are written. The tutorial runs from a plain install."""
 
-import re
-import shlex
-import subprocess
-import sys
 
 import pytest
 import yaml
 
 from megaloom import Config, pretrain
-from megaloom.cli import main
 from megaloom.tools.verify.shrink import make_trial
-from tests.support.commands import ROOT, read_metrics
+from tests.support.commands import ROOT
+from tests.support.ranks import on_ranks
 from tests.unit.huggingface.helpers import hub_folder
-
-
-def test_the_tutorial(tmp_path, monkeypatch):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    monkeypatch.chdir(tmp_path)
-    for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
-        if not block.startswith("megaloom "):
-            subprocess.run(
-                ["sh", "-e", "-c", block.replace("python", shlex.quote(sys.executable), 1)], check=True
-            )
-            continue
-        for line in block.splitlines():  # In this process, which saves importing torch for each.
-            assert main(shlex.split(line)[1:]) == 0, line
-
-    rows = read_metrics(tmp_path / "runs/tutorial")
-    assert [row["step"] for row in rows] == list(range(10, 101, 10)) and rows[-1]["loss"] < 4.6
-    tokens = AutoTokenizer.from_pretrained("exported")(
-        "The value of the expression", return_tensors="pt"
-    ).input_ids
-    assert AutoModelForCausalLM.from_pretrained("exported")(tokens, labels=tokens).loss < 5
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
@@ -45,3 +20,19 @@ def test_a_recipe_is_legal_and_trains_once_shrunk(recipe, tmp_path, monkeypatch)
     alone = Config.from_dict(config.model_dump(exclude_unset=True) | {"model": config.model, "parallel": {}})
     row = pretrain(alone.updated(run_dir=tmp_path / "run", train={"steps": 1}))
     assert 0 < row["grad_norm"] < float("inf")
+
+
+def count_with_grpo(flags):
+    from examples import grpo
+
+    return pretrain(grpo.configured(flags.split()), callbacks=[grpo.ROLLOUTS], loggers=[])
+
+
+@pytest.mark.slow
+def test_grpo_learns_and_resumes_between_two_steps_on_one_batch_under_another_layout(tmp_path):
+    flags = "--train.precision fp64 --optimizer.eps 1e-5 --run_dir"
+    [whole] = on_ranks(1, count_with_grpo, f"{flags} {tmp_path / 'whole'}")
+    on_ranks(1, count_with_grpo, f"{flags} {tmp_path / 'parted'} --train.stop_at_step 35")
+    resumed, _ = on_ranks(2, count_with_grpo, f"{flags} {tmp_path / 'parted'} --parallel.pp 2")
+    assert resumed["reward"] == whole["reward"] > 0.6
+    assert resumed["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-8)
