@@ -144,8 +144,7 @@ def main() -> None:
     for first in range(0, len(kinds), _MODELS_A_JOB):
         for kind, new in census_of(kinds[first : first + _MODELS_A_JOB], args.layouts).items():
             outcomes[kind] = outcomes.get(kind, {}) | new
-            lines = (f"{name}: {text}" for name, text in new.items())
-            print(kind, *lines, sep="\n  ", flush=True)
+            print(kind, *(f"{name}: {text}" for name, text in new.items()), sep="\n  ", flush=True)
         if args.output:
             args.output.write_text(json.dumps(outcomes, indent=1))
     print(summary(outcomes, args.layouts))

@@ -16,7 +16,6 @@ from megaloom.core.errors import UserError
 from megaloom.core.sharding import spec_of
 from megaloom.core.state import ParallelState
 from megaloom.models.auto import examples
-from megaloom.models.auto.attention import OURS
 from megaloom.models.auto.blueprint import Failure, explained
 from megaloom.models.auto.limits import SHARD_INSTEAD, check_fp8, out_of_reach
 from megaloom.models.auto.provider import TransformersProvider
@@ -61,9 +60,10 @@ def check_agreement(config: Config, state: ParallelState) -> float:
 
 
 def _refuse_options(config: Config, provider: TransformersProvider) -> None:
-    if config.train.recompute == "selective" and survey_of(provider.blueprint).reading.attention != OURS:
+    if config.train.recompute == "selective" and not survey_of(provider.blueprint).calls_our_attention:
         raise UserError(
-            f"train.recompute=selective does nothing: {provider.blueprint.name} keeps its own attention. Use full."
+            f"train.recompute=selective does nothing: {provider.blueprint.name} has no attention, or keeps its own. "
+            "Use full."
         )
     if config.optimizer.name == "muon" and config.optimizer.muon.matrices == "megatron":
         raise UserError("optimizer.muon.matrices=megatron is for megaloom's own families. Leave it out.")

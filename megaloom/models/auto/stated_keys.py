@@ -95,7 +95,7 @@ def _effects(blueprint: Blueprint, path: Path, before: Mapping[str, Any]) -> set
 
 @lru_cache(maxsize=4)
 def _read(blueprint: Blueprint) -> set[Path]:
-    """What a shrunken copy asks of its config, while it is built and takes a step."""
+    """What a shrunken copy asks of its config, while it is built, takes a step and is evaluated."""
     base, asked = library().PreTrainedConfig, list[tuple[Any, str]]()
     usual = base.__getattribute__
 
@@ -107,7 +107,8 @@ def _read(blueprint: Blueprint) -> set[Path]:
         config = (small := shrunk(blueprint)).config()
         with mock.patch.object(base, "__getattribute__", noting):
             model = small.build(torch.float32, config=config)
-            logits_of(model.train(), examples.document(16, 0), Reading(), Pattern())
+            for is_training in (True, False):
+                logits_of(model.train(is_training), examples.document(16, 0), Reading(), Pattern())
     places = {id(model.config): (), **{id(getattr(model.config, key)): (key,) for key in config.sub_configs}}
     return {
         (*places[id(each)], each.attribute_map.get(name, name)) for each, name in asked if id(each) in places

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from megaloom.core.checkpoint.source import some_of
 from megaloom.core.errors import UserError
 from megaloom.core.randomness import all_seeded
 from megaloom.core.torch_private import disable_current_modes
-from megaloom.models.auto import examples
+from megaloom.models.auto import attention, examples
 from megaloom.models.auto.attention import OURS, Pattern
 from megaloom.models.auto.blueprint import Blueprint, Failure, explained, set_attention
 from megaloom.models.auto.calls import Reading, logits_of, split_stream, stream_of, with_stream
@@ -81,7 +83,9 @@ class Survey:
             self._anatomy = Anatomy(plain_model(self._small).eval())
             self._image = examples.example_image(self._small)
             self._documents = [examples.document(5, 0, self._image), examples.document(19, 1)]
+            weights = {parameter: parameter.clone() for parameter in self._anatomy.names}
             self._follow()
+            self._refuse_writes(weights)
             self._refuse_foresight()
             self.reading = self._choose_reading()
             self._watch_products()
@@ -110,6 +114,14 @@ class Survey:
             if not _are_close(ours[:, start:], theirs[:, start:]):
                 return name
         return None
+
+    @cached_property
+    def calls_our_attention(self) -> bool:
+        """A model with no attention at all reads alike under any."""
+        watching = mock.patch.object(attention, "_attend", wraps=attention._attend)
+        with apart_from_the_run(self._small), torch.no_grad(), watching as attend:
+            self._logits(self._documents, self.reading)
+        return bool(attend.called)
 
     def stream_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
         """At each cut. Some models keep their residual stream in fp32."""
@@ -201,6 +213,13 @@ class Survey:
             products.multiplied,
         )
 
+    def _refuse_writes(self, before: dict[nn.Parameter, Tensor]) -> None:
+        if changed := [self._anatomy.names[each] for each, was in before.items() if not each.equal(was)]:
+            raise UserError(
+                f"{self._small.name} changes {some_of(changed)} when it is evaluated, and a checkpoint would keep "
+                "that. If the model has such a key, set model.config.rescale_every=0."
+            )
+
     def _refuse_foresight(self) -> None:
         changed = self._logits([self._documents[0], examples.document(19, 2)])
         start = examples.length_of(self._documents[0])
@@ -219,7 +238,7 @@ class Survey:
 
         model, plain = self._anatomy.model, Reading("eager", gives(self._expected, Reading("eager", True)))
         fused = [OURS, *(["sdpa"] if model._supports_sdpa else [])] * model._can_set_attn_implementation()
-        readings = (plain._replace(attention=attention) for attention in fused)
+        readings = (plain._replace(attention=name) for name in fused)
         reading = next((each for each in readings if gives(self._expected, each)), plain)
         if reading.attention == OURS:
             return reading

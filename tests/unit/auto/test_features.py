@@ -13,6 +13,7 @@ from megaloom.models.auto.limits import check_fp8, out_of_reach
 from megaloom.models.auto.survey import survey_of
 from megaloom.models.building import parameter_shapes
 from megaloom.models.layers.lora import adapted_layers
+from megaloom.training.agreement import check_agreement
 from megaloom.training.job import joined
 from megaloom.training.step import Trainer
 from tests.support.ranks import on_ranks
@@ -46,6 +47,19 @@ def test_fp8_is_refused_where_it_would_reach_nothing():
         pytest.raises(UserError, match="fp8 does nothing"),
     ):
         check_fp8(blueprint)
+
+
+def test_selective_recompute_is_refused_where_nothing_attends():
+    assert survey_of(config_of("olmo2").model.blueprint).calls_our_attention
+    with pytest.raises(UserError, match="selective does nothing: mamba has no attention"):
+        check_agreement(config_of("mamba", train={"recompute": "selective"}), state=None)
+
+
+def test_a_model_that_changes_its_weights_to_evaluate_is_refused():
+    keys = {"model_type": "rwkv", "num_hidden_layers": 2}
+    survey_of(config_of(keys | {"rescale_every": 0}).model.blueprint)
+    with pytest.raises(UserError, match=r"changes rwkv.blocks.1.attention.output.weight.*rescale_every=0"):
+        survey_of(config_of(keys | {"rescale_every": 1}).model.blueprint)
 
 
 def hidden_and_said(config):
