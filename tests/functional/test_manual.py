@@ -1,6 +1,5 @@
 """The examples, as they are written. The tutorial runs from a plain install."""
 
-
 import pytest
 import yaml
 

@@ -30,11 +30,9 @@ class Distillation:
         return counts | {"kl": counts["lm"]}
 
     def loss(self, hidden: Tensor, head: Any, microbatch: TokenBatch) -> None:
-        with torch.set_grad_enabled(
-            torch.is_grad_enabled() and self.section.weight < 1
-        ):  # Else it is only logged.
+        # With no weight, the cross-entropy is only logged.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.section.weight < 1):
             self.provider.loss(hidden, head, microbatch)
-        mask = token_weights(
-            required_field(microbatch.batch, "labels"), batch_field(microbatch.batch, "loss_mask")
-        )
+        batch = microbatch.batch
+        mask = token_weights(required_field(batch, "labels"), batch_field(batch, "loss_mask"))
         head.add_divergence(microbatch, "kl", hidden, microbatch.frozen, mask, self.section.temperature)

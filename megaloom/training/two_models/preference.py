@@ -31,9 +31,8 @@ class Preference:
         return {"preference": pairs, "margin": pairs, "accuracy": pairs, **of_routers}
 
     def loss(self, hidden: Tensor, head: Any, microbatch: TokenBatch) -> None:
-        labels, mask, answers = (
-            required_field(microbatch.batch, n) for n in ("labels", "loss_mask", "answer_ids")
-        )
+        labels, mask = (required_field(microbatch.batch, name) for name in ("labels", "loss_mask"))
+        answers = required_field(microbatch.batch, "answer_ids")
         log_ratios = head.log_probs(hidden, labels, mask)
         if self.section.loss != "simpo":
             reference = microbatch.frozen

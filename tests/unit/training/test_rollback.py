@@ -42,11 +42,11 @@ class Poison(Callback):
     def after_step(self, run):
         self.trained.append(run.step)
         if run.step in self.steps:
-            run._trainer.optimizer.await_parameters()
-            run._trainer.optimizer.settle()
-            for shard in run._trainer.optimizer.shards.values():
+            run._model.trainer.optimizer.await_parameters()
+            run._model.trainer.optimizer.settle()
+            for shard in run._model.trainer.optimizer.shards.values():
                 shard.master.mul_(self.factor)
-            run._trainer.optimizer.publish()
+            run._model.trainer.optimizer.publish()
 
     def on_rollback(self, run):
         self.returns.append(run.step)
