@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 from megaloom.core.checkpoint.foreign import is_megatron
@@ -16,7 +15,7 @@ from megaloom.training import launch
 from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.model import read_model_section
 from megaloom.training.config.schema import Config
-from megaloom.training.criterion import check_criterion, criterion_of
+from megaloom.training.criterion import check_criterion
 from megaloom.training.datasets import open_datasets
 from megaloom.training.evaluation import evaluate
 from megaloom.training.inference.live import LiveModel
@@ -24,12 +23,13 @@ from megaloom.training.job import joined
 from megaloom.training.run.folder import RunFolder
 from megaloom.training.run.tokenizer import with_own_tokenizer
 from megaloom.training.run.usage import check_begin, prompt_prefix, usage_of
-from megaloom.training.saved_models import is_run, open_source
+from megaloom.training.saved_models import SavedModel, SavedRun, is_run, open_source
 from megaloom.training.step import Trainer
 from megaloom.training.tasks.benchmarks import Benchmarks
 from megaloom.training.tasks.messages import TaskScores
 from megaloom.training.two_models.frozen import FrozenModel
-from megaloom.training.two_models.source import FrozenSource
+from megaloom.training.two_models.identity import UNDER_THE_ADAPTERS, Identity
+from megaloom.training.two_models.source import FrozenSource, is_the_start
 
 
 def with_weights(config: Config, weights: str | None = None) -> Config:
@@ -71,8 +71,7 @@ def evaluate_saved(config: Config, split: str = "valid", run: Config | None = No
         trainer = Trainer(config, state, frozen=True)
         saved.load_into(trainer.model, trainer.optimizer, state, vocab_size=config.model.vocab_size)
         trainer.optimizer.await_parameters()
-        if (source := _frozen_source(config, run or config)) is not None:
-            trainer.frozen_model = FrozenModel(source, config, trainer.model, state)
+        trainer.frozen_model = _frozen_model(trainer, run or config, saved)
         scope = {"weights": saved.loaded_from, "max_samples": config.train.eval_samples}
         return scope | evaluate(trainer, sources, split)
 
@@ -107,12 +106,20 @@ def score_saved(config: Config, on_progress: Callable[[float], object]) -> tuple
             return saved.loaded_from, benchmarks.evaluate(on_progress)
 
 
-def _frozen_source(config: Config, run: Config) -> FrozenSource | None:
+def _frozen_model(trainer: Trainer, run: Config, saved: SavedModel) -> FrozenModel | None:
     check_criterion(run)
-    if (name := criterion_of(run).frozen_model()) is not None and name == run.model.init_from:
+    config = trainer.config
+    if run.model.init_from is not None and is_the_start(run):
         config = with_model_sizes(config.model_copy(update={"model": run.model}))
-    source = FrozenSource.of(config)
-    return source and replace(source, is_base=False)  # The weights at hand may not have begun from it.
+    before = Identity.recorded_in(saved.checkpoint) if isinstance(saved, SavedRun) else None
+    # Other weights than such a run's may not have begun from the reference.
+    is_inside = before == Identity(str(run.model.init_from), UNDER_THE_ADAPTERS)
+    if (source := FrozenSource.of(config, may_share=is_inside)) is None:
+        return None
+    frozen = FrozenModel(source, config, trainer.model, trainer.state)
+    if before and frozen.identity.has_the_name_of(before) and before.fingerprint != UNDER_THE_ADAPTERS:
+        frozen.identity.check_against(before, frozen.is_start)
+    return frozen
 
 
 def _held_out_data(config: Config, split: str) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def generate(
     if precision == "auto":
         precision = "bf16" if place.type == "cuda" and has_bf16(place) else "fp32"
     predictor = load_predictor(saved, place, DTYPES[precision])
-    if not predictor.uses_cache:
+    if not predictor.can_use_cache():
         name = type(saved.provider).__name__
         print(f"note: {name} can't run a token at a time, so each takes a whole pass.", file=sys.stderr)
     if not chat:

@@ -1,16 +1,21 @@
 """What a run minimises: its provider's losses, or a built-in one in their place."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from megaloom.core.errors import UserError
+from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.provider import ModelProvider
 from megaloom.models.token_batch import TokenBatch
 from megaloom.training.config.schema import Config
+from megaloom.training.console import warn
 from megaloom.training.two_models.distillation import Distillation
 from megaloom.training.two_models.preference import Preference
+
+_NOISE = re.compile("dropout|pdrop|jitter")
 
 Weights = Mapping[str, float | None]
 """Of the named losses. What has None is no loss but a metric, which is summed and counted like one."""
@@ -75,4 +80,29 @@ def check_criterion(config: Config) -> None:
         raise UserError(
             f"train.preference.loss={preference.loss} needs a reference model. Set model.init_from or "
             "train.preference.reference, or use simpo."
+        )
+
+
+def warn_of_noise(config: Config) -> None:
+    """What acts only in training makes a model differ from its reference before it has learned anything."""
+    model, preference = config.model, config.train.preference
+    if preference is None or preference.loss == "simpo":
+        return
+    if isinstance(model, TransformersProvider):
+        keys = model.skeleton.text_config.to_dict()
+        noisy = [
+            f"config.{key}"
+            for key, value in keys.items()
+            if _NOISE.search(key) and isinstance(value, float) and value
+        ]
+    else:
+        noisy = [
+            key
+            for key in ("attention_dropout", "hidden_dropout", "capacity_factor", "sinkhorn")
+            if getattr(model, key)
+        ]
+    if noisy:
+        warn(
+            f"The reference runs without model.{', model.'.join(noisy)}, so margins are noisy and don't start from 0. "
+            "Turn that off for train.preference."
         )

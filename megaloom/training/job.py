@@ -24,6 +24,7 @@ from megaloom.training.agreement import check_agreement
 from megaloom.training.config.checks import DTYPES, with_device_choices, with_model_sizes
 from megaloom.training.config.schema import Config, keep_hub_commits
 from megaloom.training.console import warn
+from megaloom.training.criterion import warn_of_noise
 from megaloom.training.footprint.micro_batch import with_micro_batch_size
 from megaloom.training.job_checks import check_job
 from megaloom.training.two_models.source import FrozenSource, blaming
@@ -59,8 +60,10 @@ def joined(config: Config) -> Iterator[tuple[Config, ParallelState]]:
             config = _with_micro_batch(config, state)
             if isinstance(config.model, TransformersProvider):
                 _try_shrunken_copy(config, state)
-            if frozen and frozen.is_foreign(config):
+            if frozen and frozen.saved and not frozen.is_start:
                 _try_frozen_copy(config, frozen, state)
+            if state.world.rank == 0:
+                warn_of_noise(config)
             yield config, state
         except BaseException:
             # Other ranks may be inside a collective, and tearing a group down would then hang or fail them.

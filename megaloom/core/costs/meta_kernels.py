@@ -24,7 +24,8 @@ def kernels_of(device_type: str) -> Iterator[None]:
     """Make meta tensors take the memory that they take in that device's kernels, where that differs much."""
     kernels: dict[str, Any] = {"scaled_dot_product_attention": _attention, "logsumexp": _logsumexp}
     kernels |= {} if device_type == "cpu" else {"rms_norm": _rms_norm, "dropout": _dropout}
-    # torch has fused optimizers for the meta device, but leaves it off the list that it checks.
+    # torch has fused Adam for the meta device, but leaves it off the list that it checks.
+    kernels["_fused_sgd_"] = lambda *_, **__: None
     fused_devices = mock.patch(torch_private.path_of("fused_devices"), return_value=["meta"])
     with scoped_library("aten", "IMPL") as library, fused_devices, tracing.acting_as(device_type):
         for name, kernel in kernels.items():

@@ -123,9 +123,16 @@ def _check_plan(blueprint: Blueprint, tp: int) -> None:
 
 
 def _why_no_context_parallelism(blueprint: Blueprint) -> str | None:
-    survey = survey_of(blueprint)
     if blueprint.with_images:
         return "an image's tokens would lie on several ranks"
+    return why_only_whole_texts(blueprint)
+
+
+def why_only_whole_texts(blueprint: Blueprint) -> str | None:
+    """Why it can't be given a part of a text, with the other tokens' keys and values from elsewhere."""
+    survey = survey_of(blueprint)
+    if turns_by_length(blueprint):
+        return "its rotary frequencies depend on how many tokens it is given"
     if survey.leak and survey.reading.attention == OURS:
         return f"{survey.leak} mixes tokens outside attention"
     if survey.reading.attention != OURS:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_serializer
-from torch import Tensor
+from torch import Tensor, nn
 
 from megaloom.core.batch import required_field
 from megaloom.core.errors import UserError, either
@@ -213,8 +213,10 @@ def _mirrored(skeleton: Skeleton) -> dict[str, Any]:
 
     hidden, heads = size("hidden_size", 1), size("num_attention_heads", 1)
     limit = size("max_position_embeddings", 2**31 - 1)
+    tables = {module.weight for module in skeleton.model.modules() if isinstance(module, nn.Embedding)}
+    tables.discard(getattr(skeleton.model.get_input_embeddings(), "weight", None))
     has_table = any(
-        limit <= len(each) <= limit + 8 and "pos" in name
+        limit <= len(each) <= limit + 8 and ("pos" in name or each in tables)
         for each, name in skeleton.names.items()
         if each.ndim
     )

@@ -1,5 +1,7 @@
 """One pipeline stage of a model from transformers. Its forward() runs from the top, and is left at the stage's end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -71,6 +73,8 @@ class TransformersStage(Stage):
                 module._is_router = True  # Muon leaves it to AdamW.
         if table is not None:
             split_embedding(model.get_input_embeddings(), table)
+        # Dynamic scaling keeps the frequencies of the longest text so far, so one pass would change the next.
+        self._rotaries = [module for module in model.modules() if hasattr(module, "max_seq_len_cached")]
         self._has_tower = any(skeleton.is_in_tower(path) for path, _ in model.named_parameters())
         vars(self).update(_root=model, _modules=model._modules, _parameters=model._parameters)
         vars(self).update(
@@ -100,7 +104,10 @@ class TransformersStage(Stage):
         # A copy, since a model may write to its residual stream.
         token = _pass.set(_Pass(microbatch, inputs[0].clone() if inputs else None))
         try:
-            with random_scope(stage, microbatch, ("outside layers", stage.is_first)):
+            with (
+                random_scope(stage, microbatch, ("outside layers", stage.is_first)),
+                _restoring(self._rotaries),
+            ):
                 how = self._survey.reading, pattern, microbatch.positions
                 output, scale = logits_of(self._root, self._inputs(microbatch.batch), *how), 1.0
             if not stage.is_last:
@@ -245,6 +252,17 @@ class TransformersStage(Stage):
         for path, module in self.named_modules():
             if isinstance(module, kind) and self._skeleton.is_in_tower(path):
                 module.forward = partial(_recomputed, module.forward)
+
+
+@contextmanager
+def _restoring(modules: list[nn.Module]) -> Iterator[None]:
+    before = [(state, dict(state)) for module in modules for state in (vars(module), module._buffers)]
+    try:
+        yield
+    finally:
+        for state, values in before:
+            state.clear()
+            state.update(values)
 
 
 def _run_layer(

@@ -7,6 +7,7 @@ token while it has one. So no layer ever meets padding, whatever it keeps of ear
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 
@@ -15,7 +16,7 @@ from megaloom.core.errors import UserError
 from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.training.inference.passes import Passes, evaluating
 from megaloom.training.inference.sampling import Sampling
-from megaloom.training.inference.texts import check_sequences
+from megaloom.training.inference.texts import check_same, check_sequences
 
 IsDone = Callable[[int, list[int]], bool]
 """Given a prompt's number and its new tokens so far. It must say the same on every rank."""
@@ -60,8 +61,9 @@ def as_they_come(
     vocab_size: int | None = None,
 ) -> Iterator[tuple[int, int]]:
     """Pairs of a prompt's number and its next token. A microbatch has about `batch_size` prompts."""
-    check_sequences(passes, prompts, "prompts", (sampling, batch_size))
-    if not isinstance(batch_size, int) or batch_size < 1:
+    check_same(passes, (sampling, batch_size), "options")
+    check_sequences(passes, prompts, "prompts")
+    if not isinstance(batch_size, Integral) or batch_size < 1:
         raise UserError(f"batch_size={batch_size!r}: it should be a whole number, 1 or more.")
     longest = math.inf if passes.max_length is None else passes.max_length + 1
     rows = [
@@ -75,7 +77,7 @@ def as_they_come(
         for n, ids in enumerate(prompts)
     ]
     rows.sort(key=lambda row: -row.given)
-    state = passes.state
+    state, cached = passes.state, bool(rows) and passes.can_use_cache()
     while rows and sampling.max_new_tokens:
         share = math.ceil(len(rows) / state.dp.size)
         # Sequence parallelism and experts split a pass's tokens over the tensor-parallel ranks.
@@ -85,11 +87,16 @@ def as_they_come(
         idle = _Row(-1, wave[-1].tokens[: wave[-1].given], wave[-1].given, 0, torch.Generator())
         wave += [idle] * (state.dp.size * count * size - len(wave))
         batches = [wave[start : start + size] for start in range(0, len(wave), size)]
-        yield from _continue(passes, batches, sampling, is_done, vocab_size)
+        yield from _continue(passes, batches, sampling, is_done, vocab_size, cached)
 
 
 def _continue(
-    passes: Passes, batches: list[list[_Row]], sampling: Sampling, is_done: IsDone, vocab_size: int | None
+    passes: Passes,
+    batches: list[list[_Row]],
+    sampling: Sampling,
+    is_done: IsDone,
+    vocab_size: int | None,
+    cached: bool,
 ) -> Iterator[tuple[int, int]]:
     """Every rank follows all rows, so that all run equally many passes, as ZeRO-3 and experts need."""
     dp, device = passes.state.dp, passes.state.device
@@ -97,7 +104,7 @@ def _continue(
     mine = slice(dp.rank * count, (dp.rank + 1) * count)
     lengths = [min(row.given for row in batch) for batch in batches]
     texts = [torch.tensor([row.tokens[: batch[-1].given] for row in batch]) for batch in batches[mine]]
-    caches = [KVCache() for _ in texts] if passes.uses_cache else []
+    caches = [KVCache() for _ in texts] if cached else []
     while any(row.limit > length for batch, length in zip(batches, lengths, strict=True) for row in batch):
         chosen = None
         if logits := passes.next_logits(texts, caches):

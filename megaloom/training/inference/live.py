@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ from megaloom.training.config.checks import DTYPES
 from megaloom.training.inference.generation import IsDone, generate
 from megaloom.training.inference.sampling import Sampling
 from megaloom.training.inference.scoring import Scores, padded_log_probs, score
-from megaloom.training.inference.texts import as_sequences
+from megaloom.training.inference.texts import as_sequences, check_same
 from megaloom.training.run.usage import prompt_prefix
 from megaloom.training.step import Trainer
 
@@ -75,7 +76,8 @@ class LiveModel:
             sampling = replace(sampling, seed=self._next_seed(step))
         is_text = isinstance(prompts, Sequence) and any(isinstance(each, str) for each in prompts)
         given = self._encoded(prompts) if is_text else as_sequences(prompts, "prompts")
-        stops = set(self.end_tokens if stop_at is None else as_sequences([stop_at], "[stop_at]")[0])
+        stops = set(self.end_tokens if stop_at is None else self._checked_stops(stop_at))
+        check_same(self.trainer.passes, sorted(stops), "stop_at")
         answers = self.continue_tokens(given, sampling, lambda _, new: new[-1] in stops, batch_size)
         if not is_text:
             return answers
@@ -87,7 +89,19 @@ class LiveModel:
     def text_after(self, prompt: list[int], new: list[int]) -> str:
         """A token's text depends on what came before it, so all are decoded together."""
         assert self.tokenizer is not None
-        return self.tokenizer.decode(prompt + new)[len(self.tokenizer.decode(prompt)) :]
+        whole, before = self.tokenizer.decode(prompt + new), self.tokenizer.decode(prompt)
+        # With byte fallback, a character that is cut off spoils the prompt's last ones too.
+        return whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(new)
+
+    def _checked_stops(self, stop_at: Any) -> list[int]:
+        size = self.trainer.provider.vocab_size or 0
+        with suppress(UserError):
+            [stops] = as_sequences([stop_at], "stop_at")
+            if all(0 <= token < size for token in stops):
+                return stops
+        raise UserError(
+            f"stop_at={stop_at!r}: it should be a list of token ids below model.vocab_size={size}."
+        )
 
     def _next_seed(self, step: int) -> int:
         if step != self._step:

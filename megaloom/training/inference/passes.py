@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from megaloom.core.kernels.kv_cache import KVCache
 from megaloom.core.microbatch import Microbatch
 from megaloom.core.pipeline import Stage
 from megaloom.core.state import ParallelState
-from megaloom.models.auto.limits import turns_by_length
+from megaloom.models.auto.limits import turns_by_length, why_only_whole_texts
 from megaloom.models.auto.provider import TransformersProvider
 from megaloom.models.auto.stage import TransformersStage
 from megaloom.models.families.registry import BUILT_IN
@@ -75,6 +75,11 @@ class Passes:
     def max_length(self) -> int | None:
         return self.provider.max_positions if self.provider.positions == "learned" else None
 
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether a longer text in the same microbatch would change a text's result."""
+        return isinstance(self.provider, TransformersProvider) and turns_by_length(self.provider.blueprint)
+
     def padded_length(self, length: int) -> int:
         """The next that the layout can split."""
         unit = self.state.tp.size * (2 * self.state.cp.size if self.state.cp.size > 1 else 1)
@@ -102,14 +107,15 @@ class Passes:
         self.execute(microbatches)
         return found
 
-    def sample(self, tokens: Tensor, start: int = 0, labels: Tensor | None = None) -> dict[str, Tensor]:
-        """`tokens` stand at the positions from `start`. Those past the last position may only be padding."""
-        positions = torch.arange(start, start + tokens.shape[1]).expand_as(tokens)
+    def sample(self, tokens: Tensor, positions: range, labels: Tensor | None = None) -> dict[str, Tensor]:
+        """Further tokens are padding. They repeat the last position, since frequencies may follow the largest."""
+        last = min(positions.stop, self.max_length or positions.stop) - 1
+        ids = torch.arange(positions.start, positions.start + tokens.shape[1]).clamp(max=max(last, 0))
         return {
             "tokens": tokens,
             "labels": tokens.roll(-1, 1) if labels is None else labels,
             "loss_mask": torch.ones(tokens.shape),
-            "position_ids": positions.clamp(max=(self.max_length or 2**62) - 1).contiguous(),
+            "position_ids": ids.expand_as(tokens).contiguous(),
         }
 
     def next_logits(self, texts: Sequence[Tensor], caches: Sequence[KVCache] = ()) -> list[Tensor]:
@@ -122,7 +128,8 @@ class Passes:
             start = caches[index].length if caches else 0
             # The model is causal, so what follows the tokens changes nothing.
             padding = 0 if caches else self.padded_length(tokens.shape[1]) - tokens.shape[1]
-            samples.append(self.sample(nn.functional.pad(tokens[:, start:], (0, padding)), start))
+            new = nn.functional.pad(tokens[:, start:], (0, padding))
+            samples.append(self.sample(new, range(start, tokens.shape[1])))
             readings.append(partial(_logits_at, tokens.shape[1] - start - 1))
         logits = self.run(samples, readings, caches)
         for cache, tokens in zip(caches, texts, strict=False):
@@ -138,9 +145,9 @@ class Passes:
         comm.all_reduce(everyone, state.world).wait()
         return everyone.cpu()
 
-    @cached_property
-    def uses_cache(self) -> bool:
-        if isinstance(self.provider, TransformersProvider) and turns_by_length(self.provider.blueprint):
+    def can_use_cache(self) -> bool:
+        """Ask anew for new weights. With those of a fresh model, what a cache misses may pass for rounding."""
+        if isinstance(self.provider, TransformersProvider) and why_only_whole_texts(self.provider.blueprint):
             return False
         return type(self.provider) in BUILT_IN.values() or self._cache_is_faithful()
 

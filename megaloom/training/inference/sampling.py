@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -20,20 +21,24 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_new_tokens, int) or self.max_new_tokens < 0:
+        if not isinstance(self.max_new_tokens, Integral) or self.max_new_tokens < 0:
             raise UserError(
                 f"max_new_tokens={self.max_new_tokens!r}: it should be a whole number, 0 or more."
             )
-        if not 0 <= self.temperature < math.inf:
-            raise UserError(f"temperature={self.temperature}: it should be 0, for greedy decoding, or more.")
-        if not 0 < self.top_p <= 1:
-            raise UserError(f"top_p={self.top_p}: it should be above 0, and at most 1.")
+        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
+            raise UserError(
+                f"temperature={self.temperature!r}: it should be 0, for greedy decoding, or more."
+            )
+        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
+            raise UserError(f"top_p={self.top_p!r}: it should be above 0, and at most 1.")
+        if not isinstance(self.seed, Integral | None):
+            raise UserError(f"seed={self.seed!r}: it should be a whole number.")
 
     def generator(self, prompt: int) -> torch.Generator:
         """Each prompt has its own, on the host, so its tokens depend on neither its batch nor its rank."""
         generator = torch.Generator()
         return generator.manual_seed(
-            generator.seed() if self.seed is None else derive_seed(self.seed, prompt)
+            generator.seed() if self.seed is None else derive_seed(int(self.seed), prompt)
         )
 
     def choose(self, logits: Tensor, uniform: Tensor) -> Tensor:

@@ -42,14 +42,17 @@ def _score_some(
     dp, pp = passes.state.dp, passes.state.pp
     length, share = passes.padded_length(len(sequences[order[0]]) - 1), math.ceil(len(order) / dp.size)
     rows = min(max(microbatch_tokens // length, 1), math.ceil(share / pp.size))
+    rows = 1 if passes.depends_on_length else rows
     count = min(math.ceil(share / rows), _MICROBATCHES_A_STAGE * pp.size if pp.size > 1 else 1)
     taken = order[: dp.size * count * rows]
     mine = torch.zeros(count * rows, length + 1, dtype=torch.int64)
+    lengths = [len(sequences[number]) for number in taken[dp.rank :: dp.size]] + [1] * len(mine)
     for row, number in zip(mine, taken[dp.rank :: dp.size], strict=False):
         row[: len(sequences[number])] = torch.tensor(sequences[number])
 
     samples = [
-        passes.sample(ids[:, :-1].contiguous(), 0, ids[:, 1:].contiguous()) for ids in mine.split(rows)
+        passes.sample(ids[:, :-1].contiguous(), range(longest - 1), ids[:, 1:].contiguous())
+        for ids, longest in zip(mine.split(rows), lengths[::rows], strict=False)
     ]
     found = passes.run(samples, [_read_scores] * count)
     results = passes.from_last_stage(

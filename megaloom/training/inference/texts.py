@@ -24,14 +24,19 @@ def as_sequences(given: Any, name: str) -> list[list[int]]:
         ) from None
 
 
-def check_sequences(passes: Passes, sequences: list[list[int]], name: str, options: object = None) -> None:
+def check_same(passes: Passes, value: object, name: str) -> None:
     """All ranks must call this, and all get the same verdict."""
-    digest = hashlib.blake2b(repr((sequences, options)).encode(), digest_size=8).digest()
-    if len(ranks := comm.merge_objects({digest: passes.state.host.rank}, passes.state.host)) > 1:
+    digest, host = hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), passes.state.host
+    if len(ranks := comm.merge_objects({digest: host.rank}, host)) > 1:
         raise UserError(
-            f"The ranks were given different {name}, or different options. Call this with the same on every rank: "
-            f"it divides the work among them. Rank {max(ranks.values())} differs from rank {min(ranks.values())}."
+            f"The ranks were given different {name}. Call this with the same on every rank: it divides the work "
+            f"among them. Rank {max(ranks.values())} differs from rank {min(ranks.values())}."
         )
+
+
+def check_sequences(passes: Passes, sequences: list[list[int]], name: str) -> None:
+    """All ranks must call this, and all get the same verdict."""
+    check_same(passes, sequences, name)
     size, positions = passes.provider.vocab_size or 0, passes.max_length
     for number, tokens in enumerate(sequences):
         if not tokens:

@@ -22,6 +22,7 @@ from megaloom.training.criterion import criterion_of
 from megaloom.training.run.tokenizer import check_ids, kept_keys
 from megaloom.training.run.usage import usage_for_job
 from megaloom.training.two_models.frozen import FrozenModel
+from megaloom.training.two_models.identity import Identity
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,14 @@ class RunInputs:
     """Fingerprints by path. Only the first rank has them, and the tokenizer."""
     tokenizer: Tokenizer | None = None
     usage: Usage = field(default_factory=Usage)
-    frozen: dict[str, str] = field(default_factory=dict)
-    """The fingerprint of a teacher or a reference, by its name."""
+    frozen: Identity | None = None
+    """Of a teacher or a reference."""
 
     @property
     def extras(self) -> dict[str, Any]:
         inputs = {"hub": self.commits, "corpora": self.corpora}
         if self.frozen:
-            inputs["frozen"] = self.frozen
+            inputs["frozen"] = self.frozen._asdict()
         return {"inputs": inputs, "usage": asdict(self.usage)}
 
 
@@ -52,7 +53,6 @@ def settle(
     mine = hub.commits_of(
         [config.model.init_from, config.data.tokenizer, criterion_of(config).frozen_model()]
     )
-    weights = {} if frozen is None else frozen.fingerprints
     commits = on_first_rank(lambda: mine, host)
     on_every_rank(lambda: _check_commits(mine, commits, host.rank), host)
     corpora: dict[str, str] = {}
@@ -63,7 +63,8 @@ def settle(
         corpora.update(fingerprints(config.updated(data=kept) if kept else config))
         if checkpoint is not None:
             _check_corpora(config, checkpoint, corpora)
-            _check_frozen(checkpoint, weights)
+            if frozen is not None:
+                frozen.identity.check_against(Identity.recorded_in(checkpoint), frozen.is_start)
             check_held_out_conversations(checkpoint.config.get("data", {}), config.data)
         if config.data.tokenizer is None:
             # The weights still know the ids of the one that the run had.
@@ -86,16 +87,7 @@ def settle(
     config = config.updated(data=changes) if changes else config
     tokenizer = tokenizers[0] if tokenizers else None
     usage = on_first_rank(lambda: usage_for_job(config.model, config.data, tokenizer, checkpoint), host)
-    return RunInputs(config, commits, corpora, tokenizer, usage, weights)
-
-
-def _check_frozen(checkpoint: Checkpoint, now: dict[str, str]) -> None:
-    before = checkpoint.extras.get("inputs", {}).get("frozen", {})
-    for name in (name for name, fingerprint in now.items() if before.get(name, fingerprint) != fingerprint):
-        raise UserError(
-            f"{name} no longer has the weights that the run's loss has compared with so far. Name those, such as a "
-            "run's checkpoint of that time. To change on purpose, name the new ones by another path."
-        )
+    return RunInputs(config, commits, corpora, tokenizer, usage, frozen.identity if frozen else None)
 
 
 def check_conversations(before: dict[str, Any] | None, now: dict[str, Any]) -> None:

@@ -20,7 +20,8 @@ from megaloom.training.build import build_model, build_optimizer
 from megaloom.training.config.schema import Config
 from megaloom.training.inference.passes import check_decoder
 from megaloom.training.two_models.beside import Beside
-from megaloom.training.two_models.source import FrozenSource, blaming, fingerprint
+from megaloom.training.two_models.identity import UNDER_THE_ADAPTERS, Identity, fingerprint
+from megaloom.training.two_models.source import FrozenSource, blaming
 
 
 class FrozenModel:
@@ -30,8 +31,8 @@ class FrozenModel:
         """All ranks must call this."""
         self._trained, self._pp_rank = trained.stages, state.pp.rank
         self.buckets: DataParallel | None = None
-        self.fingerprints: dict[str, str] = {}
-        """Of weights that no checkpoint of the run holds, by their name."""
+        self.is_start = source.is_start
+        self.identity = Identity(source.name, UNDER_THE_ADAPTERS if source.is_base else source.name)
         config = source.config
         with blaming(run):
             if source.is_base:
@@ -62,7 +63,7 @@ class FrozenModel:
         if saved is not None and state.device.type != "meta":
             saved.load_into(self.model, optimizer, state, vocab_size=source.config.model.vocab_size)
             weights = saved.weights(parameter_shapes(saved.provider), state.host)
-            self.fingerprints[saved.name] = on_first_rank(lambda: fingerprint(weights), state.host)
+            self.identity = Identity(source.name, on_first_rank(lambda: fingerprint(weights), state.host))
 
 
 def _without_adapters(config: Config, trained: LocalModel[Any]) -> dict[int, Stage]:

@@ -1,14 +1,15 @@
 """Which saved model a run's frozen one is, and whether it suits the run."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
-
-from megaloom.core.checkpoint.source import TensorSource
+from megaloom.core.checkpoint import Checkpoint
+from megaloom.core.checkpoint.foreign import is_megatron
+from megaloom.core.checkpoint.store import candidates, first_sound
 from megaloom.core.errors import UserError
+from megaloom.core.paths import place_of
+from megaloom.core.stores.patience import Unreachable
 from megaloom.data.corpus.mock import MOCK
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.load import load_tokenizer
@@ -19,49 +20,45 @@ from megaloom.training.config import config_file
 from megaloom.training.config.checks import check_run
 from megaloom.training.config.schema import Config
 from megaloom.training.criterion import criterion_of
-from megaloom.training.saved_models import SavedModel, SavedRun, is_run, open_saved_model, open_source
-
-_CORNER = 8
+from megaloom.training.saved_models import SavedModel, is_run, open_saved_model, open_source
 
 
 @dataclass(frozen=True)
 class FrozenSource:
+    name: str
     saved: SavedModel | None
-    """None for `MOCK`, which is the trained model's shape with weights from another seed."""
+    """None where there is nothing to read. `MOCK` is the trained model's shape with weights from another seed."""
     config: Config
     """The run's, with this model in the place of the trained one."""
+    is_start: bool
+    """Whether it is the trained model as the run began, with the run's changes to its config."""
     is_base: bool
-    """Whether it is the trained model without its adapters, and so needs no weights of its own."""
+    """Whether that is the trained model without its adapters, and so needs no weights of its own."""
 
     @classmethod
-    def of(cls, config: Config) -> "FrozenSource | None":
+    def of(cls, config: Config, may_share: bool = True) -> "FrozenSource | None":
         """Takes a config whose model has its sizes."""
         if (name := criterion_of(config).frozen_model()) is None:
             return None
-        model, is_start = config.model, name == config.model.init_from
+        model, is_start = config.model, is_the_start(config)
+        may_share &= is_start and model.lora is not None and _keeps_buffers(model)
         with blaming(config):
-            saved = None if name == MOCK else open_source(model) if is_start else _open(name, model)
-            # The run's own changes to the config of `init_from`, such as a longer context, hold for both.
+            saved = _open_start(model, may_share) if is_start else _open(name, model)
             provider = model if saved is None or is_start else _fitted(saved, model)
             # Saved adapters are merged, unless the trained model has them too and would round differently.
             lora = saved.provider.lora if saved and is_start and model.lora else None
             provider = _with(provider, lora=lora, freeze=[])
-        is_base = is_start and model.lora is not None and lora is None and _keeps_buffers(model)
         # Copied and not validated anew, since some keys go with the other model.
         sections = {
             "model": provider,
-            "seed": config.seed + (saved is None),
+            "seed": config.seed + (name == MOCK),
             "parallel": config.parallel.model_copy(update={} if is_start else {"layers_per_stage": None}),
             "train": config.train.model_copy(
                 update={"preference": None, "distill": None, "recompute": "none"}
             ),
             "optimizer": type(config.optimizer)(name="sgd"),
         }
-        return cls(saved, config.model_copy(update=sections), is_base)
-
-    def is_foreign(self, run: Config) -> bool:
-        """Whether it is a saved model other than the one that the run began from."""
-        return self.saved is not None and self.saved.name != run.model.init_from
+        return cls(name, saved, config.model_copy(update=sections), is_start, may_share and lora is None)
 
     def check(self, run: Config, world_size: int) -> None:
         """Refuse a layout that can't split it, and a vocabulary that is not the run's."""
@@ -74,8 +71,17 @@ class FrozenSource:
                 raise UserError(
                     f"It has {provider.max_positions} positions, and data.seq_length={data.seq_length}."
                 )
-            if self.is_foreign(run) and self.saved and data.tokenizer and (own := self.saved.tokenizer()):
+            if not self.is_start and self.saved and data.tokenizer and (own := self.saved.tokenizer()):
                 _check_tokenizers(own, data.tokenizer)
+
+
+def is_the_start(config: Config) -> bool:
+    """A teacher or a reference that the config names is the saved model as it is, even if `init_from` names it too."""
+    train = config.train
+    is_named = train.distill is not None or (
+        train.preference is not None and train.preference.reference is not None
+    )
+    return not is_named and criterion_of(config).frozen_model() == config.model.init_from
 
 
 @contextmanager
@@ -89,29 +95,37 @@ def blaming(config: Config) -> Iterator[None]:
         raise
 
 
-def fingerprint(weights: TensorSource) -> str:
-    """Of a corner of each tensor, which any training changes."""
-    digest = hashlib.blake2b(digest_size=8)
-    for name, shape in sorted(weights.shapes.items()):
-        corner = weights.read(name, tuple(slice(0, min(size, _CORNER)) for size in shape))
-        digest.update(corner.to("cpu", torch.float64).contiguous().numpy().tobytes())
-    return digest.hexdigest()
-
-
 def _keeps_buffers(provider: ModelProvider) -> bool:
     moves_biases = any(experts.bias_rate for experts in provider.sparse_passes)
     return type(provider).after_step is ModelProvider.after_step and not moves_biases
 
 
-def _open(name: str, trained: ModelProvider) -> SavedModel:
-    trusts_code = isinstance(trained, TransformersProvider) and trained.trust_remote_code
-    if type(trained) not in NAMED.values() and is_run(name):
-        # The user's own class is running already, so a run that was trained with it needs no asking.
-        saved = open_saved_model(name, type(trained), trusts_code=trusts_code)
-        assert isinstance(saved, SavedRun)
-        if (saved.checkpoint.config.get("model") or {}).get("provider") not in NAMED:
-            return saved
-    return open_saved_model(name, trusts_code=trusts_code)
+def _open_start(model: ModelProvider, may_be_gone: bool) -> SavedModel | None:
+    try:
+        return open_source(model)
+    except UserError as error:
+        if isinstance(error, Unreachable) or not may_be_gone:
+            raise
+        return None  # A checkpoint holds the model under its adapters. A fresh start reports what is wrong.
+
+
+def _open(name: str, trained: ModelProvider) -> SavedModel | None:
+    if name == MOCK:
+        return None
+    trusts_code, kind = isinstance(trained, TransformersProvider) and trained.trust_remote_code, None
+    if is_run(name) and not is_megatron(place_of(name)):
+        checkpoint = first_sound(candidates(place_of(name)), Checkpoint.check_files, None)
+        if (saved_as := str((checkpoint.config.get("model") or {}).get("provider"))) not in NAMED:
+            # Only the run's own classes are known to be trusted. Their file may have moved.
+            classes = {
+                each.__qualname__: each for each in type(trained).__mro__ if issubclass(each, ModelProvider)
+            }
+            if (kind := classes.get(saved_as.rpartition(":")[2])) is None:
+                raise UserError(
+                    f"It was trained with the provider {printable(saved_as)}, and code that a checkpoint names is not "
+                    "run unasked. Train with that provider or a subclass of it, or name an export of it."
+                )
+    return open_saved_model(name, kind, trusts_code=trusts_code)
 
 
 def _fitted(saved: SavedModel, trained: ModelProvider) -> ModelProvider:

@@ -21,6 +21,7 @@ _SPARSE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _KEYS = {
     "olmo2": SIZES,
     "llama": SIZES,
+    "lfm2": SIZES | {"num_hidden_layers": 3},
     "granite": SIZES | {"logits_scaling": 4.0, "tie_word_embeddings": True},
     "gemma2": SIZES | {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 0.5},
     "mixtral": SIZES | _SPARSE,

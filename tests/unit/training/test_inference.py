@@ -1,5 +1,6 @@
 """What callbacks ask of the model, against transformers, and that asking changes nothing."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +8,7 @@ from megaloom import Callback, UserError, pretrain
 from megaloom.data.corpus import mock
 from megaloom.models import Attention, LlamaProvider
 from megaloom.tools.verify.logical import local_weights
+from megaloom.training.inference.passes import evaluating
 from tests.support.ranks import on_ranks
 from tests.support.runs import assemble
 from tests.support.tiny import VOCAB, tiny_config
@@ -39,8 +41,9 @@ class Asking(Callback):
             self.ask(run)
 
     def on_end(self, run):
-        self.weights, self.passes = local_weights(run._model.trainer), run._model.trainer.passes
-        self.uses_cache = self.asks and self.passes.uses_cache
+        self.weights, passes = local_weights(run._model.trainer), run._model.trainer.passes
+        with evaluating(run.stages.values()):
+            self.uses_cache = self.asks and passes.can_use_cache()
 
 
 def asked(config, asks=True):
@@ -173,6 +176,9 @@ class Misusing(Callback):
             "must be a list": lambda: run.generate("a"),
             "temperature=-1": lambda: run.generate([[1]], temperature=-1),
             "top_p does nothing": lambda: run.generate([[1]], top_p=0.5),
+            "top_p=None": lambda: run.generate([[1]], top_p=None),
+            "list of token ids below": lambda: run.generate([[1]], stop_at=[VOCAB]),
+            "different stop_at": lambda: run.generate([[1]], stop_at=[run.rank]),
             "different tokens": lambda: run.log_probs([[1, run.rank]]),
         }
         for words, call in calls.items():
@@ -182,7 +188,10 @@ class Misusing(Callback):
         assert run.log_probs([[1] * 17]).shape == (1, 16)
         assert [*map(len, run.generate([[1] * 16, [1] * 14, [1]], 5, stop_at=[]))] == [1, 3, 5]
         again, other = (run.generate([[1]] * 2, 8, temperature=9.0, seed=n // 2) for n in (0, 2))
-        assert again == run.generate([[1]] * 2, 8, temperature=9.0, seed=0) != other and again[0] != again[1]
+        assert (
+            again == run.generate([[1]] * 2, 8, temperature=9.0, seed=np.int64(0)) != other
+            and again[0] != again[1]
+        )
 
 
 def misuse(config):

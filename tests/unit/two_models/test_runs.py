@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from megaloom import UserError, pretrain
+from megaloom import Config, UserError, pretrain
 from megaloom.data.corpus.mock import MOCK
 from megaloom.models import LlamaProvider
 from megaloom.testing import check_layout
@@ -22,7 +23,7 @@ from megaloom.training.step import Trainer
 from tests.support.commands import read_metrics
 from tests.support.ranks import on_ranks
 from tests.support.tiny import tiny_config
-from tests.unit.huggingface.helpers import config_from, megaloom, saved, tiny_gpt2, tiny_llama
+from tests.unit.huggingface.helpers import config_from, megaloom, refusal, saved, tiny_gpt2, tiny_llama
 from tests.unit.two_models.helpers import SGD, assert_stepped_down, one_step, preference_config, shaken
 
 
@@ -104,10 +105,43 @@ def test_dpo_keeps_its_reference_through_a_resume_and_in_eval(model, tmp_path, c
     measured = json.loads(megaloom(capsys, "eval", config.run_dir / "config.yaml", "--json").splitlines()[-1])
     assert measured["valid_margin"] == pytest.approx(whole["valid_margin"], rel=1e-4)
 
+    longer, evaluate = config.updated(train={"steps": 4}), ("eval", config.run_dir / "config.yaml", "--json")
+    if model:  # With adapters, the checkpoint holds the reference.
+        shutil.rmtree(source)
+        assert json.loads(megaloom(capsys, *evaluate).splitlines()[-1]) == measured
+        assert pretrain(Config.load(evaluate[1], ["--train.steps", "4"]))["margin"] > 0
+        return
+    other = saved(shaken(tiny_llama()), tmp_path / "other")
+    with pytest.raises(UserError, match="no longer has the weights"):
+        pretrain(longer.updated(model={"init_from": other}))
     saved(shaken(tiny_llama()), source)
-    if not model:  # With adapters, the checkpoint holds the reference.
+    assert "no longer has the weights" in refusal(capsys, *evaluate)
+    for sections in ({}, {"train": {"preference": {"reference": f"{source}/"}}}):
         with pytest.raises(UserError, match="no longer has the weights"):
-            pretrain(config.updated(train={"steps": 4}))
+            pretrain(longer.updated(**sections))
+    pretrain(longer.updated(train={"preference": {"reference": other}}, model={"hidden_dropout": 0.1}))
+    warnings = capsys.readouterr().err
+    assert "no longer with the weights of" in warnings and "runs without model.hidden_dropout" in warnings
+
+
+def test_a_teacher_that_init_from_names_too_has_none_of_the_runs_changes(tmp_path):
+    config = distill_config(tmp_path, tiny_llama(), tiny_llama())
+    changes = {"model": {"rope_theta": 7.0}, "train": {"distill": {"teacher": config.model.init_from}}}
+    assert pretrain(config.updated(**changes, checkpoint={"save": False}))["loss"] > 1e-3
+
+
+class Smaller(LlamaProvider):
+    pass
+
+
+@pytest.mark.slow
+def test_a_teacher_is_built_only_by_its_own_provider(tmp_path):
+    pretrain(tiny_config(Smaller(), run_dir=tmp_path, data={"paths": [MOCK]}, train={"steps": 1}))
+    distill = {"distill": {"teacher": tmp_path}}
+    assert type(check_job(tiny_config(Smaller(), train=distill), 1).config.model) is Smaller
+    for provider in (None, type("Other", (LlamaProvider,), {"__module__": __name__})()):
+        with pytest.raises(UserError, match="Train with that provider or a subclass"):
+            check_job(tiny_config(provider, train=distill), 1)
 
 
 class Penalised(LlamaProvider):
