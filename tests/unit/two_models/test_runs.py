@@ -115,6 +115,7 @@ def test_dpo_keeps_its_reference_through_a_resume_and_in_eval(model, tmp_path, c
     with pytest.raises(UserError, match="no longer has the weights"):
         pretrain(longer.updated(model={"init_from": other}))
     saved(shaken(tiny_llama()), source)
+    capsys.readouterr()
     assert "no longer has the weights" in refusal(capsys, *evaluate)
     for sections in ({}, {"train": {"preference": {"reference": f"{source}/"}}}):
         with pytest.raises(UserError, match="no longer has the weights"):
