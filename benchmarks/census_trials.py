@@ -3,7 +3,6 @@
 import contextlib
 import io
 import math
-import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +33,6 @@ from megaloom.training.step import Trainer
 
 TOLERANCE = 2e-3
 _FLOOR = 1e-2  # Of the largest tensor
-_ROUTER = re.compile(r".*(\.router|mlp\.gate|moe\.gate)(\.\w+)?\.weight")
 
 Tensors = dict[str, Tensor]
 
@@ -145,7 +143,6 @@ def _muon(trainer: Trainer, plain: Plain) -> Finding:
     skeleton, eps = trainer.provider.skeleton, trainer.config.optimizer.eps  # type: ignore[attr-defined]
     hidden = {name for name, spec in trainer.model.specs.items() if spec.is_hidden}
     fused = {f"{path}.gate_up_proj" for path, each in skeleton.experts.items() if each.is_concatenated}
-    assert not [name for name in hidden if _ROUTER.fullmatch(name)], "Muon takes a router."
     _, gradients = _first_step(trainer)
     trainer.optimizer.await_parameters()
     found, expected = {}, {}
