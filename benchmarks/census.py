@@ -41,12 +41,12 @@ def on_rank(tasks: list[Task]) -> None:
     transformers.logging.disable_progress_bar()
     gc.freeze()  # Or each full collection walks through all that is imported.
     for folder, name in tasks:
-        outcome = _save_plain(folder) if name == "plain" else _try(folder, name)
+        outcome = save_plain(folder) if name == "plain" else _try(folder, name)
         if os.environ["RANK"] == "0":
             (folder / name).write_text(outcome)
 
 
-def _save_plain(folder: Path) -> str:
+def save_plain(folder: Path) -> str:
     try:
         *firsts, last = tiny_configs(folder.name)
         for keys in (*firsts, last):

@@ -47,10 +47,14 @@ def errors_of(configs):
         ),
     ],
 )
-def test_a_sample_of_the_census(kinds):
-    layouts = ["zero3", "pp2", "tp2"]
-    for kind, outcomes in census.census_of(kinds, layouts).items():
-        assert all(outcomes[layout].startswith("agrees") for layout in layouts), (kind, outcomes)
+def test_a_sample_of_the_census(kinds, tmp_path):
+    for kind in kinds:
+        (tmp_path / kind).mkdir()
+        census.save_plain(tmp_path / kind)  # Here, since a job of its own would import transformers anew.
+    tasks = [(tmp_path / kind, layout) for kind in kinds for layout in ("zero3", "pp2", "tp2")]
+    on_ranks(2, census.on_rank, tasks)
+    for folder, layout in tasks:
+        assert (folder / layout).read_text().startswith("agrees"), (folder.name, layout)
 
 
 @pytest.mark.slow
