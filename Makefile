@@ -19,9 +19,13 @@ unexport PYTHONDONTWRITEBYTECODE
 	touch $@
 
 # The same packages around a CUDA build of torch.
-.venv-cuda/.dev: pyproject.toml constraints.txt
+.venv-cuda/.torch: constraints.txt
 	test -x .venv-cuda/bin/python || $(PYTHON) -m venv .venv-cuda
 	sed 's/^torch==.*/$(CUDA_TORCH)/' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/pip install --quiet --no-compile --constraint .venv-cuda/constraints.txt $(CUDA_TORCH)
+	touch $@
+
+.venv-cuda/.dev: pyproject.toml .venv-cuda/.torch
 	.venv-cuda/bin/pip install --quiet --no-compile --constraint .venv-cuda/constraints.txt --editable ".[dev]"
 	touch $@
 

@@ -29,7 +29,7 @@ TESTS = {
     "family-kernels": (["test_family_kernels.py"], 8),
     "compiled": (["test_compiled.py", "test_transformers.py"], 8),
     "steady-step": (["test_steady_step.py"], 4),
-    "layouts": (["test_layouts.py"], 2),
+    "layouts": (["test_layouts.py", "test_live_weights.py", "test_two_models.py"], 2),
     "job": (["test_main_job.py", "test_verify.py"], 2),
 }
 # The arguments of `gpu_speed`, and the modules that they need.

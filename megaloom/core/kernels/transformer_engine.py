@@ -41,7 +41,8 @@ class ScaledMultiplies(Multiplies):
         [rows] = inputs
         if not rows.numel():
             return super().output(inputs, weight, out)
-        return written(_gemm(weight, rows, "TN", rows.dtype)[: len(rows), : len(weight)], out)
+        # No view, since autograd would then forbid a model to add to it in place.
+        return written(_gemm(weight, rows, "TN", rows.dtype)[: len(rows), : len(weight)], out).data
 
     def input_gradient(self, grad_output: Operand, weight: Tensor, out: Tensor | None = None) -> Tensor:
         [rows] = grad_output

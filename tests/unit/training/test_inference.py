@@ -94,7 +94,8 @@ def slow(*values, id):
 @pytest.mark.parametrize(
     ("ranks", "model", "parallel"),
     [
-        pytest.param(4, {"hidden_dropout": 0.0}, {"tp": 2, "pp": 2, **SP}, id="tp-sp-pp"),
+        pytest.param(2, {}, {"pp": 2}, id="pp"),
+        slow(4, {}, {"tp": 2, "pp": 2, **SP}, id="tp-sp-pp"),
         slow(4, EXPERTS, {"ep": 2, "pp": 2, **ZERO3}, id="ep-pp-zero3"),
         slow(4, EXPERTS | {"mtp_depth": 1}, {"tp": 2, "ep": 2, "cp": 2}, id="tp-ep-cp-mtp"),
         slow(4, {"provider": "gpt"}, {"pp": 2, "vpp": 2}, id="interleaved-dp"),
@@ -123,7 +124,8 @@ def test_every_layout_gives_the_same_answers(ranks, model, parallel, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "parallel", "train"),
     [
-        pytest.param(2, {"ep": 2}, {"precision": "bf16"}, id="zero1-bf16"),
+        pytest.param(1, {}, {"precision": "fp32"}, id="one"),
+        slow(2, {"ep": 2}, {"precision": "bf16"}, id="zero1-bf16"),
         slow(4, {"pp": 2, **ZERO3}, {"recompute": "full"}, id="zero3-pp"),
         slow(1, {}, {"precision": "fp8"}, id="fp8"),
     ],

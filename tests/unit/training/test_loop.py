@@ -97,7 +97,8 @@ class Meddler(Callback):
 
 def test_a_callback_sees_what_the_manual_lists_and_cannot_upset_the_loop(config):
     meddler, page = Meddler(), (ROOT / "docs/callbacks.md").read_text()
-    meddler.table = page.split("| On `run` |")[1].split("\n\n")[0].splitlines()[2:]
+    tables = page.split("| On `run` |")[1:]
+    meddler.table = [line for table in tables for line in table.split("\n\n")[0].splitlines()[2:]]
     with pytest.raises(UserError, match="Step 2 needs its row"):
         train(config, meddler, log_interval=2)
 

@@ -114,7 +114,11 @@ def name_of(case):
 CASES = list(pairwise_cases())
 
 
-@pytest.mark.parametrize("case", CASES, ids=name_of)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * (n % 2)) for n, case in enumerate(CASES)],
+    ids=name_of,
+)
 def test_every_pair_of_choices_matches_the_oracle(case):
     check(ranks_for(case), **sections_of(case))
 

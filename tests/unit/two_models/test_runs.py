@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from megaloom import Config, UserError, pretrain
+from megaloom.cli import main
 from megaloom.data.corpus.mock import MOCK
 from megaloom.models import LlamaProvider
 from megaloom.testing import check_layout
@@ -23,7 +24,7 @@ from megaloom.training.step import Trainer
 from tests.support.commands import read_metrics
 from tests.support.ranks import on_ranks
 from tests.support.tiny import tiny_config
-from tests.unit.huggingface.helpers import config_from, megaloom, refusal, saved, tiny_gpt2, tiny_llama
+from tests.unit.huggingface.helpers import config_from, megaloom, saved, tiny_gpt2, tiny_llama
 from tests.unit.two_models.helpers import SGD, assert_stepped_down, one_step, preference_config, shaken
 
 
@@ -115,8 +116,7 @@ def test_dpo_keeps_its_reference_through_a_resume_and_in_eval(model, tmp_path, c
     with pytest.raises(UserError, match="no longer has the weights"):
         pretrain(longer.updated(model={"init_from": other}))
     saved(shaken(tiny_llama()), source)
-    capsys.readouterr()
-    assert "no longer has the weights" in refusal(capsys, *evaluate)
+    assert main([*map(str, evaluate)]) and "no longer has the weights" in capsys.readouterr().err
     for sections in ({}, {"train": {"preference": {"reference": f"{source}/"}}}):
         with pytest.raises(UserError, match="no longer has the weights"):
             pretrain(longer.updated(**sections))
