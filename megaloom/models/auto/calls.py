@@ -32,9 +32,8 @@ def logits_of(
     with ExitStack() as stack:
         stack.enter_context(attending(pattern))
         if starts is None or not reading.masks_by_positions:
-            arguments["attention_mask"] = torch.ones_like(
-                inputs["input_ids"]
-            )  # Given one, it looks for none.
+            # Given a mask, it doesn't look for documents in the positions.
+            arguments["attention_mask"] = torch.ones_like(inputs["input_ids"])
             if starts is not None or reading.attention == "sdpa":
                 text_config = model.config.get_text_config(decoder=True)
                 stack.enter_context(masks_within_documents(reading.attention, text_config, starts))

@@ -20,6 +20,7 @@ from megaloom.models.auto.blueprint import library, set_attention
 from megaloom.models.auto.calls import argument_names, logits_of, split_stream, stream_of, with_stream
 from megaloom.models.auto.copying import partial_copy, widen_where_asked
 from megaloom.models.auto.experts import Experts, Running
+from megaloom.models.auto.limits import turns_by_length
 from megaloom.models.auto.outline import outline_of
 from megaloom.models.auto.skeleton import skeleton_of
 from megaloom.models.auto.splitting import Splitting, split_embedding
@@ -74,7 +75,8 @@ class TransformersStage(Stage):
         if table is not None:
             split_embedding(model.get_input_embeddings(), table)
         # Dynamic scaling keeps the frequencies of the longest text so far, so one pass would change the next.
-        self._rotaries = [module for module in model.modules() if hasattr(module, "max_seq_len_cached")]
+        modules = model.modules() if turns_by_length(blueprint) else ()
+        self._rotaries = [module for module in modules if hasattr(module, "max_seq_len_cached")]
         self._has_tower = any(skeleton.is_in_tower(path) for path, _ in model.named_parameters())
         vars(self).update(_root=model, _modules=model._modules, _parameters=model._parameters)
         vars(self).update(
