@@ -98,7 +98,7 @@ def git_url(user, folder):
     copy_source(folder)
     for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m source"):
         user.run("git -C", folder, *command.split())
-    return f"git+{folder.as_uri()}"
+    return f"git+file://localhost{folder}"  # pip wants a host after `name @`.
 
 
 def build_wheel(user, folder):
