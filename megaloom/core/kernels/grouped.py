@@ -10,9 +10,19 @@ from megaloom.core.device.transfers import read_offsets
 from megaloom.core.kernels import matmul as plain
 from megaloom.core.kernels import tracing
 
+# oneDNN, which multiplies in 16 bits on a CPU, generates a kernel for each shape. For a small expert that takes
+# several times as long as the product, so runs are lengthened to a multiple of this.
+_ROWS_ON_CPU = 16
+
 
 def matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """`matrices` is [runs, in, out]."""
+    if _wants_few_shapes(rows):
+        output = rows.new_empty(len(rows), matrices.shape[2])
+        for run, matrix in zip(_runs(ends, len(rows)), matrices, strict=True):
+            longer = slice(run.start, run.stop + _missing_rows(run))  # The next runs overwrite the excess.
+            torch.mm(rows[longer], matrix, out=output[longer])
+        return output
     if _kernel_takes(rows, matrices):
         return F.grouped_mm(rows, matrices, offs=ends)
     runs = zip(_runs(ends, len(rows)), matrices, strict=True)
@@ -27,13 +37,24 @@ def accumulate_weight_gradient(totals: Tensor, grad_output: Tensor, inputs: Tens
     # On a CPU the kernel is a loop too, and this one adds each product while it is still in the cache.
     for run, total in zip(_runs(ends, len(inputs)), totals, strict=True):
         if run.stop > run.start:
-            plain.accumulate_weight_gradient(total, grad_output[run], inputs[run])
+            operands = grad_output[run], inputs[run]
+            if _wants_few_shapes(inputs) and (missing := _missing_rows(run)):
+                operands = F.pad(operands[0], (0, 0, 0, missing)), F.pad(operands[1], (0, 0, 0, missing))
+            plain.accumulate_weight_gradient(total, *operands)
 
 
 def add_runs(totals: Tensor, terms: Tensor, ends: Tensor) -> None:
     """What a kernel writes for an empty run is not defined."""
     is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
     totals.add_(terms.masked_fill_(is_empty[:, None, None], 0))
+
+
+def _wants_few_shapes(rows: Tensor) -> bool:
+    return rows.is_cpu and rows.element_size() == 2
+
+
+def _missing_rows(run: slice) -> int:
+    return (run.start - run.stop) % _ROWS_ON_CPU
 
 
 def _kernel_takes(*operands: Tensor) -> bool:
