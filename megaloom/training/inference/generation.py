@@ -18,6 +18,8 @@ from megaloom.training.inference.passes import Passes, evaluating
 from megaloom.training.inference.sampling import Sampling
 from megaloom.training.inference.texts import check_same, check_sequences
 
+LOGITS_NOT_FINITE = "The model's logits are not finite. Try the precision fp32, or an earlier checkpoint."
+
 IsDone = Callable[[int, list[int]], bool]
 """Given a prompt's number and its new tokens so far. It must say the same on every rank."""
 
@@ -117,9 +119,7 @@ def _continue(
                 (row, token) for row, token in zip(batch, tokens, strict=True) if row.takes(length)
             ):
                 if token < 0:
-                    raise UserError(
-                        "The model's logits are not finite. Try the precision fp32, or an earlier checkpoint."
-                    )
+                    raise UserError(LOGITS_NOT_FINITE)
                 row.tokens.append(token)
                 if is_done(row.number, row.tokens[row.given :]):
                     row.limit = length + 1

@@ -1,7 +1,6 @@
 """Fills a module that was built on the meta device, a tensor at a time."""
 
 import os
-import sys
 from pathlib import Path
 
 import torch
@@ -16,6 +15,7 @@ from megaloom.models.auto.weights import ModuleWeights
 from megaloom.models.huggingface.folder import Folder
 from megaloom.models.huggingface.stored import tensors_in
 from megaloom.models.huggingface.weights import stored_tensors
+from megaloom.training.console import warn
 
 
 class FromFiles:
@@ -29,7 +29,7 @@ class FromFiles:
             raise UserError(f"{where} lacks {some_of(lacking)}, which the model has.")
         if self._weights.unused and speaks:
             unused = printable(some_of(self._weights.unused))
-            print(f"warning: {where} holds {unused}, which the model lacks.", file=sys.stderr, flush=True)
+            warn(f"{where} holds {unused}, which the model lacks.")
         if hasattr(module, "initialize_weights") and any(buffer.is_meta for buffer in module.buffers()):
             initialize(module, seed=0)  # transformers computes its tables of positions there.
         for name, buffer in list(module.named_buffers(remove_duplicate=False)):

@@ -7,6 +7,7 @@ from megaloom.core import comm, settings
 from megaloom.core.errors import UserError
 from megaloom.training.callbacks import Row
 from megaloom.training.console import warn
+from megaloom.training.inference.generation import LOGITS_NOT_FINITE
 from megaloom.training.inference.live import LiveModel
 from megaloom.training.inference.passes import check_decoder
 from megaloom.training.tasks.messages import Continuing, Failure, Ready, Results, Scoring, Setup, TaskScores
@@ -103,9 +104,7 @@ class Benchmarks:
     def _score(self, work: Scoring) -> list[tuple[float, bool]]:
         scores = self._live.score([tokens.tolist() for tokens in work.sequences])
         if any(each.log_probs.isnan().any() for each in scores):  # The first choice would win every time.
-            raise UserError(
-                "The model's logits are not finite. Try the precision fp32, or an earlier checkpoint."
-            )
+            raise UserError(LOGITS_NOT_FINITE)
         return [
             (float(log_probs[-count:].sum()), bool(is_likeliest[-count:].all()))
             for (log_probs, is_likeliest), count in zip(scores, work.endings, strict=True)

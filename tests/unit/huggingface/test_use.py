@@ -18,12 +18,14 @@ from megaloom.cli import main
 from megaloom.core.checkpoint import open_checkpoint
 from megaloom.core.checkpoint.index import read_index, write_index
 from megaloom.data import load_tokenizer
+from megaloom.data.config import DataConfig
 from megaloom.data.corpus.reader import Corpus
 from megaloom.data.ingest.preprocess import preprocess
 from megaloom.data.text_encoding import printable
 from megaloom.data.tokenizers.tokenizer import train_bpe
 from megaloom.training.config.checks import with_model_sizes
 from megaloom.training.config.config_file import merge
+from megaloom.training.inference.live import LiveModel
 from megaloom.training.run.usage import usage_for_job
 from tests.support.commands import in_turn, read_metrics
 from tests.support.ranks import on_ranks
@@ -352,6 +354,17 @@ def test_a_sentencepiece_folder_follows_its_class_or_is_refused(runs, tmp_path):
     (folder / "spiece.model").write_text("IQ== 0\nIg== 1\nIw== 2\n")
     with pytest.raises(UserError, match=r"is a tiktoken file.*tokenizer\.json"):
         load_tokenizer(folder)
+
+
+def test_an_answer_that_ends_inside_a_character_holds_none_of_the_prompt(tmp_path):
+    folder = pieces(tmp_path / "llama", "bpe", tokenizer_class="LlamaTokenizer")
+    live = LiveModel(None, DataConfig(tokenizer=str(folder)), None)
+    prompt, cat = (
+        live.tokenizer.encode("猫猫"),
+        [live.tokenizer.token_id(f"<0x{n:X}>") for n in "猫".encode()],
+    )
+    assert live.text_after(prompt, cat) == "猫"
+    assert live.text_after(prompt, cat[:1]) == "\ufffd"
 
 
 def test_tokens_added_to_a_saved_sentencepiece_model_are_not_passed_over(runs, tmp_path):
