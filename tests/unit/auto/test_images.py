@@ -298,7 +298,7 @@ def test_text_alone_leaves_tower_and_projector_and_exports_the_runs_template(tmp
     path, old = write(tmp_path, [{"messages": TALKS[-1]}]), Processor(str(tmp_path / "model")).chat_template
     config = config_for(tmp_path / "model", path).updated(run_dir=tmp_path / "run", model={"images": False})
     assert batches_of(config)[0]["loss_mask"].sum() == 3  # Through the template that only the processor has.
-    assert dry_run(config.updated(model={"images": True}), 2).config.model.images
+    assert on_ranks(1, dry_run, config.updated(model={"images": True}), 2)[0].config.model.images
     on_ranks(1, pretrain, config.updated(data={"chat_template": (new := "hello " + old)}))
     export(saved := open_saved_model(str(tmp_path / "run")), tmp_path / "out")
     assert Processor(str(tmp_path / "out")).chat_template == new

@@ -58,10 +58,20 @@ def test_preferences(ranks, parallel, loss, model):
 
 
 @pytest.mark.slow
+def test_compiled_blocks_serve_both_models():
+    check(2, {"pp": 2}, {"preference": {"reference": MOCK}}, {}, paired_batch, compile=True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "parallel", [{"tp": 2, "pp": 2}, {"pp": 2, "vpp": 2, **ZERO3}], ids=["tp-pp", "zero3"]
+    ("ranks", "parallel", "train_keys"),
+    [
+        pytest.param(4, {"tp": 2, "pp": 2}, {"recompute": "full"}, id="tp-pp"),
+        pytest.param(4, {"pp": 2, "vpp": 2, **ZERO3}, {"recompute": "full"}, id="zero3"),
+        pytest.param(1, {}, {"compile": True}, id="compiled"),
+    ],
 )
-def test_adapters_against_the_model_without_them(parallel, tmp_path):
+def test_adapters_against_the_model_without_them(ranks, parallel, train_keys, tmp_path):
     source = saved(tiny_llama(), tmp_path)
     config = tiny_config().from_dict(
         {
@@ -73,7 +83,7 @@ def test_adapters_against_the_model_without_them(parallel, tmp_path):
     )
     expected = train(config, 1, paired_batch)
     assert abs(expected[0].losses["margin"]) > 0.01
-    ours = train(config.updated(parallel=parallel, train={"recompute": "full"}), 4, paired_batch)
+    ours = train(config.updated(parallel=parallel, train=train_keys), ranks, paired_batch)
     assert_same_steps(ours, expected, 1e-10)
 
 
