@@ -357,8 +357,11 @@ def test_a_sentencepiece_folder_follows_its_class_or_is_refused(runs, tmp_path):
 
 
 def test_an_answer_that_ends_inside_a_character_holds_none_of_the_prompt(tmp_path):
+    from transformers import AutoTokenizer
+
     folder = pieces(tmp_path / "llama", "bpe", tokenizer_class="LlamaTokenizer")
-    live = LiveModel(None, DataConfig(tokenizer=str(folder)), None)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "json")
+    live = LiveModel(None, DataConfig(tokenizer=str(tmp_path / "json")), None)
     prompt, cat = (
         live.tokenizer.encode("猫猫"),
         [live.tokenizer.token_id(f"<0x{n:X}>") for n in "猫".encode()],
