@@ -25,6 +25,7 @@ from tests.support.commands import write_config
 from tests.support.predictor import Predictor
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_steps, assert_same_tensors, train
+from tests.unit.training import test_rollback as rollback
 
 pytestmark = pytest.mark.cuda
 
@@ -176,3 +177,18 @@ def test_sinkhorn_routing():
     model = FAMILIES["mixtral"] | {"sinkhorn": True, "top_k": 1, "normalize_top_k": False}
     (steps,), _ = in_a_rank(train_each, small("fp32", model=model))
     assert_near_fp64(steps, "fp32", model=model)
+
+
+def roll_back(config):
+    rollback.job(config, rollback.Poison(9))
+    [(first, last, _)] = rollback.decisions(config)
+    assert first <= 9 < last
+    rollback.assert_as_told(config, f"{first}-{last}")
+
+
+@pytest.mark.parametrize("state", [{}, LEAN], ids=["plain", "offloaded"])
+def test_a_rollback_ends_as_a_run_told_to_skip(state, tmp_path):
+    keys = {"steps": 24, "global_batch_size": 2, "micro_batch_size": 1, "rollback": {"skip_steps": 2}}
+    keys |= {"device": "cuda", "precision": "bf16", "compile": False, "deterministic": True}
+    sections = {"model": {"num_layers": 1, "dropout": 0.1}, "checkpoint": {"interval": 5}, **state}
+    in_a_rank(roll_back, Config.load(write_config(tmp_path, train=keys, **sections)))
