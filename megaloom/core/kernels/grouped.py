@@ -58,14 +58,14 @@ def _missing_rows(run: slice) -> int:
 
 
 def _kernel_takes(*operands: Tensor) -> bool:
-    """It has no fp64, on CUDA only bf16, and needs rows of a multiple of 16 bytes, on CUDA aligned."""
+    """It serves fp32 on a CPU and bf16 on CUDA, and needs rows of a multiple of 16 bytes, on CUDA aligned."""
     first = operands[0]
-    dtypes = (torch.bfloat16, torch.float16, torch.float32) if first.is_cpu else (torch.bfloat16,)
+    dtype = torch.float32 if first.is_cpu else torch.bfloat16
     steps = [stride for operand in operands for stride in operand.stride() if stride != 1]
     if not first.is_cpu:
         steps += [int(operand.storage_offset()) for operand in operands]
     aligned = all(step * first.element_size() % 16 == 0 for step in steps) and min(operands[1].shape[-2:]) > 1
-    return first.dtype in dtypes and len(first) > 0 and aligned
+    return first.dtype == dtype and len(first) > 0 and aligned
 
 
 def _runs(ends: Tensor, rows: int) -> list[slice]:
